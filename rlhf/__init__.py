@@ -1,0 +1,1 @@
+"""Supervised fine-tuning, a Bradley-Terry reward model and PPO."""

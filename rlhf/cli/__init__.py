@@ -1,0 +1,47 @@
+"""The `rlhf` command. A command's module is imported only when it runs, so that the others start at once."""
+
+import importlib
+import sys
+
+from rlhf.errors import UserError
+
+# name: (module in this package with `main(name, arguments)`, one line of help)
+COMMANDS = {
+    "run": ("train", "run every stage of a recipe; finished stages are skipped"),
+    "sft": ("train", "fine-tune on questions and answers"),
+    "reward": ("train", "train a reward model on comparisons"),
+    "ppo": ("train", "optimise the policy against rewards"),
+    "init": ("init", "write a commented recipe and sample data to edit"),
+    "import": ("import_", "turn labels in any known layout into comparisons"),
+    "rate": ("rate", "rank models by their votes"),
+    "sample": ("sample", "sample replies to label"),
+    "label": ("label", "label replies in a local page"),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:<8}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: rlhf COMMAND [options]\n\n{commands}\n\n"
+        "`rlhf COMMAND --help` lists a command's options. To begin: rlhf run quickstart"
+    )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help"):
+        print(usage())
+        return 0
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}.")
+        importlib.import_module(f"rlhf.cli.{COMMANDS[name][0]}").main(name, rest)
+    except UserError as error:
+        from rlhf.console import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Records, readers, splits and chat encoding. Nothing here imports torch."""

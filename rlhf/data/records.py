@@ -1,0 +1,49 @@
+"""What the stages read: prompts, demonstrations and comparisons."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypedDict
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+# A string is raw text to continue. A list is a conversation that waits for the assistant's turn.
+Prompt: TypeAlias = str | list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Demonstration:
+    """A reply to imitate. Earlier assistant turns in the prompt are imitated too; plain text has the prompt ""."""
+
+    prompt: Prompt
+    reply: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    model: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """Replies to one prompt that nobody has judged yet."""
+
+    prompt: Prompt
+    replies: tuple[Reply, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """One judgement of two or more replies. Rank 1 is best, and equal ranks are a tie."""
+
+    prompt: Prompt
+    replies: tuple[Reply, ...]
+    ranks: tuple[int, ...]
+    annotator: str | None = None
+    id: str | None = None
+    weight: float = 1.0
+    margin: float = 0.0
+    meta: Any = None

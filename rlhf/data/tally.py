@@ -1,0 +1,37 @@
+"""The account of what became of every row: read = kept + dropped."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+PLACES_KEPT = 5
+
+
+@dataclass
+class Tally:
+    read: int = 0
+    shortened: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=dict)  # the first few "file:line" of each reason
+
+    @property
+    def kept(self) -> int:
+        return self.read - self.dropped.total()
+
+    def drop(self, reason: str, place: str | None = None, count: int = 1) -> None:
+        """Count rows that were read and are not used."""
+        self.dropped[reason] += count
+        if place is not None and len(places := self.places.setdefault(reason, [])) < PLACES_KEPT:
+            places.append(place)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"read": self.read, "kept": self.kept, "dropped": dict(self.dropped), "shortened": self.shortened}
+
+    def __str__(self) -> str:
+        parts = [f"{self.kept:,} of {self.read:,} rows kept"]
+        if self.shortened:
+            parts.append(f"{self.shortened:,} shortened")
+        for reason, count in self.dropped.most_common():
+            where = f" ({', '.join(self.places[reason])})" if reason in self.places else ""
+            parts.append(f"{count:,} dropped: {reason}{where}")
+        return "; ".join(parts)
