@@ -1,0 +1,70 @@
+"""Questions and answers, conversations and plain text, as replies to imitate or as prompts alone."""
+
+from collections.abc import Iterator
+
+from rlhf.data import names
+from rlhf.data.columns import PromptColumns, no_column, reply_column
+from rlhf.data.messages import check_prompt, conversation, split_reply, trimmed
+from rlhf.data.records import Demonstration, Message, Prompt
+from rlhf.data.row import Malformed, Row, Unusable, is_blank, plain, shown, text
+from rlhf.data.source import DataSource
+
+
+class Questions:
+    """The Q&A layout of one file."""
+
+    def __init__(self, sample: Row, source: DataSource) -> None:
+        self.sample, self.source = sample, source
+        # Chat data sets often repeat the first question in a column of its own.
+        self.conversation = None if source.prompt or source.reply else sample.column(*names.CONVERSATION)
+        self.columns = PromptColumns(sample, source, [self.conversation] if self.conversation else None)
+        self.replies: dict[tuple[str, ...], str | None] = {}
+
+    def demonstrations(self, row: Row) -> Iterator[Demonstration]:
+        prompt, reply = self._parts(row)
+        if not reply.strip():
+            raise Unusable("empty reply")
+        yield Demonstration(prompt, trimmed(reply, prompt))
+
+    def prompts(self, row: Row) -> Iterator[Prompt]:
+        if not self.columns.columns:
+            raise no_column(self.sample, "prompt")
+        prompt = self.columns.read(row)
+        while isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+            prompt.pop()
+        check_prompt(prompt)
+        yield prompt
+
+    def _parts(self, row: Row) -> tuple[Prompt, str]:
+        column, main = self._reply_column(row), self.columns.columns
+        if column is None and [plain(name) for name in main] == ["text"]:
+            return "", text(row.need(main[0]))
+        if column is not None and self.source.reply and main in ([], [column]):
+            return "", text(row.need(column))
+        if not main:
+            raise no_column(self.sample, "prompt")
+        prompt = self.columns.read(row)
+        if column is None:
+            prompt, reply = split_reply(self._whole(prompt, row))
+        elif isinstance(value := row.need(column), list | dict) and isinstance(prompt, list):
+            prompt, reply = split_reply(prompt + conversation(value))
+        else:
+            reply = text(value)
+        check_prompt(prompt)
+        return prompt, reply
+
+    def _whole(self, prompt: Prompt, row: Row) -> list[Message]:
+        """A conversation that holds its own reply, without any last question that got none."""
+        if isinstance(prompt, list) and (self.conversation or any(turn["role"] == "assistant" for turn in prompt)):
+            while prompt and prompt[-1]["role"] != "assistant":
+                prompt.pop()
+            return prompt
+        if self._reply_column(self.sample) is None:
+            raise no_column(self.sample, "reply")
+        raise Malformed(f"the reply is missing; the row has {shown(row.fields)}")
+
+    def _reply_column(self, row: Row) -> str | None:
+        if (key := tuple(row.fields)) not in self.replies:
+            self.replies[key] = reply_column(self.sample if self.source.reply else row, self.source)
+        column = self.replies[key]
+        return None if self.conversation and is_blank(row.get(column)) else column

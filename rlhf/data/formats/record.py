@@ -1,0 +1,49 @@
+"""Our own record: a prompt, replies and ranks. A string as the prompt is raw text."""
+
+from collections.abc import Iterator
+
+from rlhf.data.formats.base import NO_VOTE, Format, PromptReader, Vote, ranks_from, replies_to, weight_and_margin
+from rlhf.data.messages import as_prompt
+from rlhf.data.records import Candidates, Comparison
+from rlhf.data.row import Malformed, Row, Unusable, brief, label, number, sequence
+from rlhf.data.source import DataSource
+from rlhf.errors import UserError
+
+
+class Record(Format):
+    name = "rlhf"
+    aliases = ("record", "comparisons")
+    ranked = False
+    unranked: str | None = None
+
+    @staticmethod
+    def recognises(sample: Row) -> bool:
+        return sample.has("prompt") and isinstance(sample.get("replies"), list)
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        shown = candidates(row)
+        if not (values := sequence(row.get("ranks"))):
+            self.unranked = self.unranked or row.place
+            raise Unusable(NO_VOTE)
+        self.ranked = True
+        ranks = [rank for rank in map(number, values) if rank is not None and rank >= 1]
+        if not len(ranks) == len(values) == len(shown.replies):
+            raise Malformed(f"ranks is {brief(values)}; it needs a number from 1 (best) for each of the replies")
+        get = row.fields.get
+        details = label(get("annotator")), label(get("id")), *weight_and_margin(row), get("meta")
+        yield Comparison(shown.prompt, shown.replies, ranks_from(ranks), *details)
+
+    @classmethod
+    def prompt_reader(cls, sample: Row, rows: Iterator[Row], source: DataSource) -> PromptReader:
+        return rows, lambda row: [candidates(row).prompt]
+
+    def finish(self) -> None:
+        if self.unranked and not self.ranked:
+            raise UserError(f"{self.unranked}: these replies have no ranks. Judge them with `rlhf label`.")
+
+
+def candidates(row: Row) -> Candidates:
+    prompt = as_prompt(row.need("prompt"), chat=False)
+    items = [item if isinstance(item, dict) else {"text": item} for item in sequence(row.need("replies"))]
+    texts = [Row(item, row.place).need("text") for item in items]
+    return Candidates(prompt, replies_to(prompt, texts, [item.get("model") for item in items]))

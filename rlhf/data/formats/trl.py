@@ -1,0 +1,73 @@
+"""TRL's `chosen` and `rejected`, as strings or messages, with the prompt beside them or inside both.
+
+ShareGPT's and LLaMA-Factory's pairs are the same layout under other names.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from rlhf.data.columns import PromptColumns
+from rlhf.data.formats.base import FIRST, Format, Vote, replies_to, weight_and_margin
+from rlhf.data.messages import conversation, split_replies
+from rlhf.data.records import Comparison, Prompt
+from rlhf.data.row import Malformed, Row, Unusable, label, text
+from rlhf.data.source import DataSource, flag
+
+SIDES = (
+    ("chosen", "rejected"),
+    ("chosen_messages", "rejected_messages"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+)
+
+
+class Trl(Format):
+    name = "trl"
+    aliases = ("pairs", "sharegpt", "llama-factory")
+    generality = 1
+    settings = frozenset({"prompt", "system"})
+
+    def __init__(self, sample: Row, source: DataSource) -> None:
+        super().__init__(sample, source)
+        self.sides = next((sides for sides in SIDES if sample.has(*sides)), SIDES[0])
+        self.prompt = PromptColumns(sample, source)
+
+    @staticmethod
+    def recognises(sample: Row) -> bool:
+        return any(sample.has(*sides) for sides in SIDES)
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        prompt, texts = self._split(row, [row.need(side) for side in self.sides])
+        get = row.fields.get
+        replies = replies_to(prompt, texts, (get("chosen_model"), get("rejected_model")))
+        yield Comparison(prompt, replies, FIRST, label(get("annotator")), label(get("id")), *weight_and_margin(row))
+
+    def _split(self, row: Row, sides: list[Any]) -> tuple[Prompt, list[Any]]:
+        if not all(isinstance(side, list | dict) for side in sides):
+            return (self.prompt.read(row), sides) if self.prompt.columns else _shared_start(*map(text, sides))
+        shared, replies = split_replies([conversation(side) for side in sides])
+        if not self.prompt.columns:
+            return shared, replies
+        prompt = self.prompt.read(row)
+        if not shared:
+            return prompt, replies
+        # Sides that hold the whole conversation often come with a copy of its question as `prompt`.
+        if isinstance(prompt, str) or shared[0]["role"] != "assistant":
+            has_system = isinstance(prompt, list) and prompt and prompt[0]["role"] == "system" != shared[0]["role"]
+            return [*prompt[:1], *shared] if has_system and isinstance(prompt, list) else shared, replies
+        return prompt + shared, replies
+
+
+def _shared_start(chosen: str, rejected: str) -> tuple[str, list[str]]:
+    """The whole words that two texts start with, as raw text, and how each goes on."""
+    if chosen == rejected:
+        raise Unusable("identical replies")
+    shared = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False)))
+    if any(side[len(shared) : len(shared) + 1].strip() for side in (chosen, rejected)):
+        last_word = re.match(r"\S*\s+", shared[::-1])
+        shared = shared[: -last_word.end()] if last_word else shared * (not shared.isascii())
+    if not shared.strip():
+        raise Malformed(f"chosen and rejected start with no common prompt; name its column with {flag('prompt')}")
+    return shared, [chosen[len(shared) :], rejected[len(shared) :]]

@@ -1,0 +1,192 @@
+"""The readers behind every recipe's `data`. Each counts what it reads and drops in a `Tally`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from rlhf.data.columns import no_column
+from rlhf.data.demonstrations import Questions
+from rlhf.data.formats import recognise
+from rlhf.data.formats.base import Format, Vote, ranks_from
+from rlhf.data.formats.record import Record, candidates
+from rlhf.data.messages import check_prompt, prompt_key
+from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt
+from rlhf.data.row import Malformed, Row, Unusable, shown
+from rlhf.data.rows import IN_MEMORY, Data, as_source, files, reject
+from rlhf.data.source import DataSource, has_file_type, listed
+from rlhf.data.tally import Tally
+from rlhf.errors import UserError
+
+__all__ = ["Data", "read_candidates", "read_comparisons", "read_demonstrations", "read_prompts"]
+
+SAMPLE_ROWS = 200
+MAX_REPLIES = 256  # a ranking stands for every pair of its replies, so its cost is quadratic
+
+T = TypeVar("T")
+FileReader = Callable[[Row, Iterator[Row], DataSource, Tally], Iterator[T]]
+
+
+def read_demonstrations(data: Data, tally: Tally | None = None) -> Iterator[Demonstration]:
+    """Questions and answers, conversations or plain text."""
+
+    def read(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Demonstration]:
+        return _counted(rows, Questions(sample, source).demonstrations, source, tally)
+
+    return _read(data, tally, read, _is_list_of(data, Demonstration))
+
+
+def read_comparisons(
+    data: Data, tally: Tally | None = None, *, keep_all: bool = False, keep_ties: bool = True
+) -> Iterator[Comparison]:
+    """Votes in any known format. The tally counts votes, of which a row may hold several.
+
+    Votes on empty or identical replies teach a reward model nothing and are dropped. They do count in ratings:
+    `keep_all` keeps them.
+    """
+
+    def read(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Comparison]:
+        layout = _format(sample, source)
+
+        def votes(row: Row) -> list[Vote]:
+            return [_checked(vote, tally, keep_all, keep_ties) for vote in layout.votes(row)]
+
+        yield from _counted(layout.gather(rows), votes, source, tally)
+        layout.finish()
+
+    return _read(data, tally, read, _is_list_of(data, Comparison))
+
+
+def read_prompts(data: Data, tally: Tally | None = None) -> Iterator[Prompt]:
+    """Prompts alone, or those of Q&A or of votes. A prompt with several votes comes once.
+
+    A list of strings that do not name files is a list of raw-text prompts.
+    """
+    ready = _is_list_of(data, (str, list)) and not any(isinstance(p, str) and has_file_type(p) for p in listed(data))
+    if _is_list_of(data, (Demonstration, Candidates, Comparison)):
+        data, ready = list({prompt_key(r.prompt): r.prompt for r in listed(data) if r.prompt}.values()), True
+    return _read(data, tally, _prompts, ready)
+
+
+def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidates]:
+    """Our record, with or without ranks."""
+
+    def read(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Candidates]:
+        if not Record.recognises(sample):
+            raise UserError(
+                f"{sample.place}: expected `prompt` and a list of `replies`, as `rlhf sample` writes them; "
+                f"found {shown(sample.fields)}."
+            )
+        return _counted(rows, _candidates, source, tally)
+
+    return _read(data, tally, read, _is_list_of(data, Candidates))
+
+
+def _is_list_of(data: Data, kind: type | tuple[type, ...]) -> bool:
+    return isinstance(data, list | tuple) and all(isinstance(item, kind) for item in data)
+
+
+def _read(data: Data, tally: Tally | None, read: FileReader[T], ready: bool) -> Iterator[T]:
+    tally = Tally() if tally is None else tally
+    kept = False
+    for record in _passed(data, tally) if ready else _from_files(data, tally, read):
+        kept = True
+        yield record
+    if not kept:
+        where = IN_MEMORY if ready else ", ".join(map(str, listed(as_source(data).path))) or IN_MEMORY
+        raise UserError(f"{where}: nothing usable: {tally}." if tally.read else f"{where}: there are no rows.")
+
+
+def _passed(records: Any, tally: Tally) -> Iterator[Any]:
+    for record in records:
+        tally.read += 1
+        yield record
+
+
+def _from_files(data: Data, tally: Tally, read: FileReader[T]) -> Iterator[T]:
+    source = as_source(data)
+    for rows in files(data, tally):
+        if top := list(islice(rows, SAMPLE_ROWS)):
+            fields: dict[str, Any] = {}
+            for row in top:
+                fields.update({name: value for name, value in row.fields.items() if not fields.get(name)})
+            yield from read(Row(fields, top[0].place), chain(top, rows), source, tally)
+
+
+def _counted(
+    rows: Iterable[Row], parse: Callable[[Row], Iterable[T | Unusable]], source: DataSource, tally: Tally
+) -> Iterator[T]:
+    for row in rows:
+        try:
+            results = list(parse(row))
+        except Unusable as reason:
+            results = [reason]
+        except Malformed as problem:
+            reject(problem, row.place, source, tally)
+            continue
+        for result in results:
+            tally.read += 1
+            if isinstance(result, Unusable):
+                tally.drop(str(result), row.place)
+            else:
+                yield result
+
+
+def _format(sample: Row, source: DataSource) -> Format:
+    if (layout := recognise(sample, source)) is None:
+        raise no_column(sample, "replies")
+    return layout(sample, source)
+
+
+def _checked(vote: Vote, tally: Tally, keep_all: bool, keep_ties: bool) -> Vote:
+    if isinstance(vote, Unusable):
+        return vote
+    if len(vote.replies) > MAX_REPLIES:
+        raise Malformed(f"{len(vote.replies):,} replies are compared at once, and the limit is {MAX_REPLIES}")
+    if len(vote.replies) < 2:
+        return Unusable("fewer than two replies")
+    try:
+        check_prompt(vote.prompt)
+    except Unusable as reason:
+        return reason
+    if keep_all:
+        return vote
+    filled = [n for n, reply in enumerate(vote.replies) if reply.text.strip()]
+    if len(filled) < 2:
+        return Unusable("empty reply")
+    if len({vote.replies[n].text for n in filled}) == 1:
+        return Unusable("identical replies")
+    if not keep_ties and len({vote.ranks[n] for n in filled}) == 1:
+        return Unusable("tie")
+    if len(filled) == len(vote.replies):
+        return vote
+    tally.shortened += 1
+    replies = tuple(vote.replies[n] for n in filled)
+    return replace(vote, replies=replies, ranks=ranks_from([vote.ranks[n] for n in filled]))
+
+
+def _candidates(row: Row) -> Iterator[Candidates]:
+    record = candidates(row)
+    check_prompt(record.prompt)
+    if not record.replies:
+        raise Unusable("no replies")
+    yield record
+
+
+def _prompts(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Prompt]:
+    layout = recognise(sample, source)
+    if layout is None:
+        return _counted(rows, Questions(sample, source).prompts, source, tally)
+    rows_, prompts = layout.prompt_reader(sample, rows, source)
+    seen: set[Any] = set()
+
+    def unseen(row: Row) -> Iterator[Prompt | Unusable]:
+        for prompt in prompts(row):
+            if not isinstance(prompt, Unusable):
+                check_prompt(prompt)
+                if (key := prompt_key(prompt)) in seen:
+                    prompt = Unusable("repeated prompt")
+                seen.add(key)
+            yield prompt
+
+    return _counted(rows_, unseen, source, tally)

@@ -1,0 +1,84 @@
+"""Records as they are stored, and a writer that leaves a whole file or none."""
+
+import gzip
+import io
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt
+from rlhf.errors import UserError
+
+
+def to_json(record: Comparison | Candidates | Demonstration | Prompt) -> dict[str, Any]:
+    """A record's stored form, without the optional keys that it does not use."""
+    if isinstance(record, str | list):
+        return {"prompt": record}
+    if isinstance(record, Demonstration):
+        if isinstance(record.prompt, list):
+            return {"messages": [*record.prompt, {"role": "assistant", "content": record.reply}]}
+        return {"prompt": record.prompt, "completion": record.reply} if record.prompt else {"text": record.reply}
+    replies = [{"text": r.text} if r.model is None else {"text": r.text, "model": r.model} for r in record.replies]
+    stored: dict[str, Any] = {"prompt": record.prompt, "replies": replies}
+    if isinstance(record, Comparison):
+        stored["ranks"] = list(record.ranks)
+        for key, default in (("annotator", None), ("id", None), ("weight", 1.0), ("margin", 0.0), ("meta", None)):
+            if (value := getattr(record, key)) != default:
+                stored[key] = value
+    return stored
+
+
+def to_pairs(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    """TRL's layout: a row for each two different replies of which one is better."""
+    chat = not isinstance(comparison.prompt, str)
+    for (chosen, better), (rejected, worse) in permutations(zip(comparison.replies, comparison.ranks, strict=True), 2):
+        if better < worse and chosen.text != rejected.text:
+            pair: dict[str, Any] = {"prompt": comparison.prompt}
+            for side, reply in (("chosen", chosen), ("rejected", rejected)):
+                pair[side] = [{"role": "assistant", "content": reply.text}] if chat else reply.text
+            yield pair | ({"margin": comparison.margin} if comparison.margin else {})
+
+
+def write_jsonl(path: str | os.PathLike[str], rows: Iterable[dict[str, Any]], *, overwrite: bool = False) -> int:
+    """Write one row a line and return how many. The file appears only once it is whole; `.gz` compresses it."""
+    _check_free(Path(path), overwrite)
+    target = Path(os.path.realpath(path))  # write through a link, rather than replace it
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            count = _write(partial, rows, compress=os.fspath(path).lower().endswith(".gz"))
+            _check_free(target, overwrite)
+            os.replace(partial, target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written: {error.strerror or error}.") from error
+    return count
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise UserError(f"{path}: is a folder or a device. Name a file to write.")
+    if os.path.exists(path) and not overwrite:
+        raise UserError(f"{path}: already exists. Choose another name, or replace it with --overwrite.")
+
+
+def _write(path: Path, rows: Iterable[dict[str, Any]], compress: bool) -> int:
+    encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+    count = 0
+    with open(path, "xb") as file:
+        stream: io.BufferedIOBase = gzip.GzipFile("", "wb", 6, file, mtime=0) if compress else file
+        for row in rows:
+            # A lone surrogate in `meta` goes out as the JSON escape that it came in as.
+            stream.write(f"{encode(row)}\n".encode(errors="backslashreplace"))
+            count += 1
+        if compress:
+            stream.close()
+        file.flush()
+        os.fsync(file.fileno())
+    return count
