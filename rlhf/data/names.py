@@ -1,6 +1,7 @@
 """The column names that need no flags, in the plain spelling of `row.plain`."""
 
 import re
+from collections.abc import Iterable, Sequence
 
 from rlhf.data.row import plain
 
@@ -19,6 +20,7 @@ SCORE = ("score", "rating", "grade", "stars")
 RANK = ("rank", "ranking")
 MODEL = ("model", "modelname", "policy")
 VOTER = ("annotator", "labeler", "labeller", "rater", "worker", "judge", "reviewer", "voter")
+GROUP = ("comparisonid", "groupid", "pairid")
 ANNOTATOR = (*VOTER, *(f"{name}id" for name in VOTER))
 
 # What may stand beside a side's mark in a reply's column or in a vote: "Answer A", "left_reply".
@@ -36,13 +38,46 @@ _MARK = "|".join(mark for family in MARKS for mark in family)
 
 
 def side_mark(name: str, stems: tuple[str, ...]) -> tuple[str, str] | None:
-    """The stem and the mark of a name such as `Answer B` or `left_score`, if it has one of these stems."""
+    """The stem and the mark of a name such as `Answer B`, `left_score` or `answer_b_score`, given the stems."""
     stem, name = "|".join(stems), plain(name)
     if match := re.fullmatch(f"({stem})({_MARK})", name):
         return match[1], match[2]
     if match := re.fullmatch(f"({_MARK})({stem})", name):
         return match[2], match[1]
+    if "" not in stems and (match := re.fullmatch(f"(?:{'|'.join(REPLY)})({_MARK})({stem})", name)):
+        return match[2], match[1]
     return None
+
+
+def family_of(mark: str) -> tuple[str, ...]:
+    return next(family for family in MARKS if mark in family)
+
+
+def marks_of(columns: Sequence[str]) -> list[str] | None:
+    """Each column's mark, if the names differ only by marks of one family: `out_2`, `out_1` gives 2, 1."""
+    readings = []
+    for name in map(plain, columns):
+        reading = {}
+        for family in MARKS:
+            for mark in family:
+                if name.endswith(mark):
+                    reading[family, name.removesuffix(mark), ""] = mark
+                if name.startswith(mark):
+                    reading[family, "", name.removeprefix(mark)] = mark
+        readings.append(reading)
+    shared = [pattern for pattern in readings[0] if all(pattern in reading for reading in readings)]
+    return [reading[shared[0]] for reading in readings] if shared else None
+
+
+def marked_sets(columns: Iterable[str], stems: tuple[str, ...]) -> list[dict[str, str]]:
+    """Each set of columns such as `answer_a`, `answer_b`, as {mark: column} in the marks' order."""
+    sets: dict[tuple[str, tuple[str, ...]], dict[str, str]] = {}
+    for column in columns:
+        if found := side_mark(column, stems):
+            sets.setdefault((found[0], family_of(found[1])), {})[found[1]] = column
+    return [
+        {mark: found[mark] for mark in family if mark in found} for (_, family), found in sets.items() if len(found) > 1
+    ]
 
 
 def is_known(name: str) -> bool:

@@ -5,14 +5,13 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from rlhf.data.columns import no_column
 from rlhf.data.demonstrations import Questions
-from rlhf.data.formats import recognise
-from rlhf.data.formats.base import Format, Vote, ranks_from
+from rlhf.data.formats import open_format, recognise
+from rlhf.data.formats.base import Vote, ranks_from
 from rlhf.data.formats.record import Record, candidates
 from rlhf.data.messages import check_prompt, prompt_key
 from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt
-from rlhf.data.row import Malformed, Row, Unusable, shown
+from rlhf.data.row import Malformed, Row, Sample, Unusable, shown
 from rlhf.data.rows import IN_MEMORY, Data, as_source, files, reject
 from rlhf.data.source import DataSource, has_file_type, listed
 from rlhf.data.tally import Tally
@@ -24,13 +23,13 @@ SAMPLE_ROWS = 200
 MAX_REPLIES = 256  # a ranking stands for every pair of its replies, so its cost is quadratic
 
 T = TypeVar("T")
-FileReader = Callable[[Row, Iterator[Row], DataSource, Tally], Iterator[T]]
+FileReader = Callable[[Sample, Iterator[Row], DataSource, Tally], Iterator[T]]
 
 
 def read_demonstrations(data: Data, tally: Tally | None = None) -> Iterator[Demonstration]:
     """Questions and answers, conversations or plain text."""
 
-    def read(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Demonstration]:
+    def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Demonstration]:
         return _counted(rows, Questions(sample, source).demonstrations, source, tally)
 
     return _read(data, tally, read, _is_list_of(data, Demonstration))
@@ -45,14 +44,15 @@ def read_comparisons(
     `keep_all` keeps them.
     """
 
-    def read(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Comparison]:
-        layout = _format(sample, source)
+    def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Comparison]:
+        layout = open_format(sample, source)
 
         def votes(row: Row) -> list[Vote]:
             return [_checked(vote, tally, keep_all, keep_ties) for vote in layout.votes(row)]
 
         yield from _counted(layout.gather(rows), votes, source, tally)
         layout.finish()
+        tally.warnings += layout.warnings
 
     return _read(data, tally, read, _is_list_of(data, Comparison))
 
@@ -71,7 +71,7 @@ def read_prompts(data: Data, tally: Tally | None = None) -> Iterator[Prompt]:
 def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidates]:
     """Our record, with or without ranks."""
 
-    def read(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Candidates]:
+    def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Candidates]:
         if not Record.recognises(sample):
             raise UserError(
                 f"{sample.place}: expected `prompt` and a list of `replies`, as `rlhf sample` writes them; "
@@ -107,10 +107,7 @@ def _from_files(data: Data, tally: Tally, read: FileReader[T]) -> Iterator[T]:
     source = as_source(data)
     for rows in files(data, tally):
         if top := list(islice(rows, SAMPLE_ROWS)):
-            fields: dict[str, Any] = {}
-            for row in top:
-                fields.update({name: value for name, value in row.fields.items() if not fields.get(name)})
-            yield from read(Row(fields, top[0].place), chain(top, rows), source, tally)
+            yield from read(Sample.of(top), chain(top, rows), source, tally)
 
 
 def _counted(
@@ -130,12 +127,6 @@ def _counted(
                 tally.drop(str(result), row.place)
             else:
                 yield result
-
-
-def _format(sample: Row, source: DataSource) -> Format:
-    if (layout := recognise(sample, source)) is None:
-        raise no_column(sample, "replies")
-    return layout(sample, source)
 
 
 def _checked(vote: Vote, tally: Tally, keep_all: bool, keep_ties: bool) -> Vote:
@@ -173,11 +164,11 @@ def _candidates(row: Row) -> Iterator[Candidates]:
     yield record
 
 
-def _prompts(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Prompt]:
+def _prompts(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Prompt]:
     layout = recognise(sample, source)
     if layout is None:
         return _counted(rows, Questions(sample, source).prompts, source, tally)
-    rows_, prompts = layout.prompt_reader(sample, rows, source)
+    gathered, prompts = layout.prompt_reader(sample, rows, source)
     seen: set[Any] = set()
 
     def unseen(row: Row) -> Iterator[Prompt | Unusable]:
@@ -189,4 +180,4 @@ def _prompts(sample: Row, rows: Iterator[Row], source: DataSource, tally: Tally)
                 seen.add(key)
             yield prompt
 
-    return _counted(rows_, unseen, source, tally)
+    return _counted(gathered, unseen, source, tally)

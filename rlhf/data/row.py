@@ -1,13 +1,16 @@
 """One row of a user's data, the values in it, and the two ways in which it can fail."""
 
+import ast
 import json
 import math
 import reprlib
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from warnings import catch_warnings
 
 MAX_ROW_CHARACTERS = 64_000_000
 VALUES_SHOWN = 30
@@ -75,6 +78,24 @@ class Row:
         return [self.inner(item) for item in sequence(self.need(name))]
 
 
+@dataclass(slots=True)
+class Sample(Row):
+    """A file's first rows, and as its own fields the first value that each column has in them."""
+
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> "Sample":
+        fields: dict[str, Any] = {}
+        for row in rows:
+            fields.update({name: value for name, value in row.fields.items() if _is_empty(fields.get(name))})
+        return cls(fields, rows[0].place, rows)
+
+
+def _is_empty(value: Any) -> bool:
+    return not value if isinstance(value, list | dict) else is_blank(value)
+
+
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """A name reduced to its letters and digits, so that `Answer A` is `answer_a`."""
@@ -138,12 +159,12 @@ def number(value: Any) -> float | None:
 
 
 def unpacked(value: Any) -> Any:
-    """A list or object that a table's cell holds as JSON. Any other value is returned as it is."""
+    """A list or object that a table's cell holds, as JSON or as Python prints it. Anything else comes back as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+        with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError), catch_warnings(action="ignore"):
+            return ast.literal_eval(value.strip())
     return value
 
 

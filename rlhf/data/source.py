@@ -13,7 +13,7 @@ FILE_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".x
 UNREAD_FILE_TYPES = (".xls", ".ods", ".numbers", ".zip", ".xml", ".yaml", ".yml", ".arrow", ".bz2", ".xz", ".zst")
 
 # The settings that say what a file's columns mean. A format accepts only those that it uses.
-COLUMN_SETTINGS = ("prompt", "system", "reply", "replies", "winner", "scores", "ranks", "models", "annotator")
+COLUMN_SETTINGS = ("prompt", "system", "reply", "replies", "winner", "scores", "ranks", "models", "annotator", "group")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class DataSource:
         ranks: A column of ranks for each reply. The lowest wins.
         models: A column for each reply, naming the model that wrote it.
         annotator: The column that names who voted.
+        group: Where each reply has a row of its own, the column that says which rows were judged together.
         labeling_config: Label Studio's labelling XML, which says which field was shown where.
         join: A second file with more columns for each row, such as the texts of a battle log.
         join_on: The column that matches the rows of the two files.
@@ -63,6 +64,7 @@ class DataSource:
     ranks: str | list[str] | None = None
     models: str | list[str] | None = None
     annotator: str | None = None
+    group: str | None = None
     labeling_config: str | None = None
     join: str | None = None
     join_on: str = "id"

@@ -13,6 +13,7 @@ class Tally:
     shortened: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict)  # the first few "file:line" of each reason
+    warnings: list[str] = field(default_factory=list)  # doubts about rows that were kept
 
     @property
     def kept(self) -> int:
@@ -34,4 +35,4 @@ class Tally:
         for reason, count in self.dropped.most_common():
             where = f" ({', '.join(self.places[reason])})" if reason in self.places else ""
             parts.append(f"{count:,} dropped: {reason}{where}")
-        return "; ".join(parts)
+        return "; ".join(parts + self.warnings)

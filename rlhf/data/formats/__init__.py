@@ -5,8 +5,10 @@ import pkgutil
 from functools import cache
 
 from rlhf.data.formats.base import Format
-from rlhf.data.row import Row, plain
-from rlhf.data.source import COLUMN_SETTINGS, DataSource, flag
+from rlhf.data.formats.long import Long
+from rlhf.data.formats.table import Table
+from rlhf.data.row import Sample, plain
+from rlhf.data.source import COLUMN_SETTINGS, DataSource, flag, listed
 from rlhf.errors import UserError
 
 
@@ -17,14 +19,28 @@ def formats() -> list[type[Format]]:
     return sorted(Format.known, key=lambda layout: (layout.generality, layout.name))
 
 
-def recognise(sample: Row, source: DataSource) -> type[Format] | None:
+def recognise(sample: Sample, source: DataSource) -> type[Format] | None:
     """The format that the user named, or the most specific one that fits the fields and uses every flag given."""
-    given = {name for name in (*COLUMN_SETTINGS, "winner_values", "labeling_config") if getattr(source, name)}
     if source.format is None:
-        return next((layout for layout in formats() if given <= layout.settings and layout.recognises(sample)), None)
+        fitting = (layout for layout in formats() if not _unused(layout, source) and layout.recognises(sample))
+        return next(fitting, None)
     for layout in formats():
         if plain(source.format) in map(plain, (layout.name, *layout.aliases)):
-            if unused := sorted(given - layout.settings):
-                raise UserError(f"the {layout.name} format does not use {flag(unused[0])}. Leave one of them out.")
             return layout
     raise UserError(f"there is no format {source.format!r}. The formats are {', '.join(f.name for f in formats())}.")
+
+
+def open_format(sample: Sample, source: DataSource) -> Format:
+    """The reader of a file. One that no format recognises is a table, whose reader says what it cannot find."""
+    layout = recognise(sample, source)
+    if layout is None or (layout is Long and source.format is None and len(listed(source.replies)) > 1):
+        one_a_row = source.reply or source.group or 1 in (len(listed(source.scores)), len(listed(source.ranks)))
+        layout = Long if one_a_row and len(listed(source.replies)) < 2 else Table
+    if unused := _unused(layout, source):
+        raise UserError(f"{sample.place}: this is read as the {layout.name} format, which has no {flag(unused[0])}.")
+    return layout(sample, source)
+
+
+def _unused(layout: type[Format], source: DataSource) -> list[str]:
+    settings = (*COLUMN_SETTINGS, "winner_values", "labeling_config")
+    return [name for name in settings if getattr(source, name) and name not in layout.settings]

@@ -1,22 +1,23 @@
 """What every format of preference data provides, and the few steps that they share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from rlhf.data.messages import reply_text, trimmed
 from rlhf.data.records import Comparison, Prompt, Reply
-from rlhf.data.row import Malformed, Row, Unusable, brief, label, number
+from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, label, number
 from rlhf.data.source import DataSource
+from rlhf.data.winners import NO_VOTE
 
 Vote: TypeAlias = Comparison | Unusable
 PromptReader: TypeAlias = tuple[Iterable[Row], Callable[[Row], Iterable[Prompt | Unusable]]]
 
-NO_VOTE = "no vote"
+
 FIRST, SECOND, TIE = (1, 2), (2, 1), (1, 1)
 
 
 class Format:
-    """The reader of one file. `sample` has the fields of the file's first rows, merged."""
+    """The reader of one file."""
 
     known: ClassVar[list[type["Format"]]] = []
 
@@ -26,13 +27,15 @@ class Format:
     settings: ClassVar[frozenset[str]] = frozenset()  # the column settings that it uses
 
     def __init_subclass__(cls) -> None:
-        Format.known.append(cls)
+        if "name" in vars(cls):
+            Format.known.append(cls)
 
-    def __init__(self, sample: Row, source: DataSource) -> None:
+    def __init__(self, sample: Sample, source: DataSource) -> None:
         self.source = source
+        self.warnings: list[str] = []
 
     @staticmethod
-    def recognises(sample: Row) -> bool:
+    def recognises(sample: Sample) -> bool:
         raise NotImplementedError
 
     def gather(self, rows: Iterator[Row]) -> Iterable[Row]:
@@ -44,7 +47,7 @@ class Format:
         raise NotImplementedError
 
     @classmethod
-    def prompt_reader(cls, sample: Row, rows: Iterator[Row], source: DataSource) -> PromptReader:
+    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
         """Rows, and a function for a row's prompts. Overridden where prompts can be read without the votes."""
         layout = cls(sample, source)
         return layout.gather(rows), lambda row: (v if isinstance(v, Unusable) else v.prompt for v in layout.votes(row))
@@ -81,7 +84,7 @@ def judged(
     return Comparison(prompt, tuple([reply for reply, _ in marked]), ranks, **details)
 
 
-def coded(row: Row, column: str, meanings: dict[int, tuple[int, ...]]) -> tuple[int, ...]:
+def coded(row: Row, column: str, meanings: Mapping[int, tuple[int, ...]]) -> tuple[int, ...]:
     """The ranks that a format's own numeric code stands for."""
     if (code := number(row.need(column))) is None:
         raise Unusable(NO_VOTE)

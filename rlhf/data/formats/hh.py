@@ -7,7 +7,7 @@ from itertools import groupby
 from rlhf.data.formats.base import FIRST, Format, Vote, replies_to
 from rlhf.data.messages import ROLES, split_replies, turn
 from rlhf.data.records import Comparison, Message
-from rlhf.data.row import Malformed, Row, brief, text
+from rlhf.data.row import Malformed, Row, Sample, brief, text
 
 SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 
@@ -17,7 +17,7 @@ class Hh(Format):
     aliases = ("anthropic", "anthropic-hh", "hh-rlhf")
 
     @staticmethod
-    def recognises(sample: Row) -> bool:
+    def recognises(sample: Sample) -> bool:
         start = sample.get("prompt") or sample.get("chosen")
         return sample.has("chosen", "rejected") and isinstance(start, str) and _is_transcript(start)
 

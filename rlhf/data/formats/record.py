@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import NO_VOTE, Format, PromptReader, Vote, ranks_from, replies_to, weight_and_margin
+from rlhf.data.formats.base import Format, PromptReader, Vote, ranks_from, replies_to, weight_and_margin
 from rlhf.data.messages import as_prompt
 from rlhf.data.records import Candidates, Comparison
-from rlhf.data.row import Malformed, Row, Unusable, brief, label, number, sequence
+from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, label, number, sequence
 from rlhf.data.source import DataSource
+from rlhf.data.winners import NO_VOTE
 from rlhf.errors import UserError
 
 
@@ -17,7 +18,7 @@ class Record(Format):
     unranked: str | None = None
 
     @staticmethod
-    def recognises(sample: Row) -> bool:
+    def recognises(sample: Sample) -> bool:
         return sample.has("prompt") and isinstance(sample.get("replies"), list)
 
     def votes(self, row: Row) -> Iterator[Vote]:
@@ -34,7 +35,7 @@ class Record(Format):
         yield Comparison(shown.prompt, shown.replies, ranks_from(ranks), *details)
 
     @classmethod
-    def prompt_reader(cls, sample: Row, rows: Iterator[Row], source: DataSource) -> PromptReader:
+    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
         return rows, lambda row: [candidates(row).prompt]
 
     def finish(self) -> None:

@@ -12,7 +12,7 @@ from rlhf.data.columns import PromptColumns
 from rlhf.data.formats.base import FIRST, Format, Vote, replies_to, weight_and_margin
 from rlhf.data.messages import conversation, split_replies
 from rlhf.data.records import Comparison, Prompt
-from rlhf.data.row import Malformed, Row, Unusable, label, text
+from rlhf.data.row import Malformed, Row, Sample, Unusable, label, text
 from rlhf.data.source import DataSource, flag
 
 SIDES = (
@@ -29,13 +29,13 @@ class Trl(Format):
     generality = 1
     settings = frozenset({"prompt", "system"})
 
-    def __init__(self, sample: Row, source: DataSource) -> None:
+    def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
         self.sides = next((sides for sides in SIDES if sample.has(*sides)), SIDES[0])
         self.prompt = PromptColumns(sample, source)
 
     @staticmethod
-    def recognises(sample: Row) -> bool:
+    def recognises(sample: Sample) -> bool:
         return any(sample.has(*sides) for sides in SIDES)
 
     def votes(self, row: Row) -> Iterator[Vote]:

@@ -1,0 +1,90 @@
+"""Argilla 2: `to_json`, and the flat layout of `to_datasets`. Suggestions are not votes."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+from rlhf.data.formats.base import Vote
+from rlhf.data.formats.table import Ranking
+from rlhf.data.formats.tool import Answers, Tool
+from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, text
+from rlhf.data.winners import names_a_side
+
+FLAT = ".responses"
+
+
+class _BareRanking(Ranking):
+    """A list of options with no ranks, as the SDK writes it."""
+
+
+class Argilla(Tool):
+    name = "argilla"
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        return isinstance(sample.get("fields"), dict) or any(name.endswith(FLAT) for name in map(str, sample.fields))
+
+    def task(self, row: Row) -> Row:
+        if isinstance(row.get("fields"), dict):
+            metadata = row.get("metadata")
+            fields = (metadata if isinstance(metadata, dict) else {}) | {"id": row.get("id")} | row.get("fields")
+            return Row(fields, row.place)
+        return Row({name: value for name, value in row.fields.items() if "." not in name}, row.place)
+
+    def answers(self, row: Row) -> Iterator[Answers]:
+        people: dict[tuple[str | int, str], dict[str, Any]] = {}
+        for question, position, value, user, status in _responses(row):
+            answers = people.setdefault((label(user) or position, text(status) or "submitted"), {})
+            if value is not None:
+                answers[question] = _answer(value)
+        for (user, status), answers in people.items():
+            if status == "submitted":
+                yield user if isinstance(user, str) else None, answers
+            else:
+                yield Unusable(status if status in ("draft", "discarded") else "not submitted")
+
+    def is_decisive(self, answer: Any) -> bool:
+        # A question with several labels has a bare list too.
+        if isinstance(answer, _BareRanking):
+            fields = self.tasks(self.sample.rows[:1])
+            return all(names_a_side(option) or fields.has(option) for option in answer.options)
+        return super().is_decisive(answer)
+
+    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Vote]:
+        yield from super().read(row, annotator, answers)
+        if isinstance(answer := answers.get(self.questions[0]), _BareRanking):
+            self.note_order(tuple(answer.options))
+
+    def finish(self) -> None:
+        super().finish()
+        self.check_orders("the SDK can drop the ranks without sorting by them; export from the server instead")
+
+
+def _responses(row: Row) -> Iterator[tuple[str, int, Any, Any, Any]]:
+    """Each response's question, place in its list, value, user and status."""
+    if isinstance(row.get("fields"), dict):
+        responses = row.inner(row.get("responses") or {})
+        for question in responses.fields:
+            for n, response in enumerate(responses.each(question)):
+                yield question, n, response.need("value"), response.get("user_id"), response.get("status")
+        return
+    for column in row.fields:
+        if column.endswith(FLAT):
+            values, users, statuses = (sequence(row.fields.get(column + end)) for end in ("", ".users", ".status"))
+            if any(len(parallel) not in (0, len(values)) for parallel in (users, statuses)):
+                raise Malformed(f"{column} and its users or statuses differ in length")
+            for n, response_parts in enumerate(zip_longest(values, users, statuses)):
+                yield column.removesuffix(FLAT), n, *response_parts
+
+
+def _answer(value: Any) -> Any:
+    if isinstance(value, dict) and value.keys() == {"value", "rank"}:  # Arrow turns a list of objects inside out
+        options, ranks = sequence(value["value"]), sequence(value["rank"])
+        value = [{"value": option, "rank": rank} for option, rank in zip_longest(options, ranks)]
+    if not isinstance(value, list):
+        return value
+    if value and all(isinstance(item, dict) and "value" in item for item in value):
+        return Ranking([text(item["value"]) for item in value], [item.get("rank") for item in value])
+    if len(value) > 1 and all(isinstance(item, str) for item in value):
+        return _BareRanking(value, list(range(len(value))))
+    return value

@@ -1,0 +1,41 @@
+"""HelpSteer2 and HelpSteer3: a preference from -3 to 3, where negative means the first reply."""
+
+import re
+from collections.abc import Iterator
+
+from rlhf.data.formats.base import FIRST, SECOND, TIE, Format, Vote, coded, replies_to
+from rlhf.data.messages import as_prompt, conversation, turn
+from rlhf.data.records import Comparison, Prompt
+from rlhf.data.row import Row, Sample, number, text
+
+STRENGTH = ("preference_strength", "overall_preference")
+MEANINGS = {-3: FIRST, -2: FIRST, -1: FIRST, 0: TIE, 1: SECOND, 2: SECOND, 3: SECOND}
+SPEAKER = re.compile(r"<extra_id_1>(User|Assistant)\n")
+
+
+class HelpSteer(Format):
+    name = "helpsteer"
+    aliases = ("helpsteer2", "helpsteer3")
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        # Another table may have a winner, and beside it a strength that has no sign.
+        has_winner = sample.column("winner", "preferred", "preference", "choice") is not None
+        return sample.has("response1", "response2") and sample.column(*STRENGTH) is not None and not has_winner
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        column = row.column(*STRENGTH) or STRENGTH[0]
+        ranks, prompt = coded(row, column, MEANINGS), self._prompt(row)
+        replies = replies_to(prompt, map(row.need, ("response1", "response2")))
+        yield Comparison(prompt, replies, ranks, meta={"strength": int(abs(number(row.get(column)) or 0))})
+
+    def _prompt(self, row: Row) -> Prompt:
+        if not row.has("prompt"):
+            return conversation(row.need("context"))
+        first, *later = SPEAKER.split(text(row.need("prompt")))
+        if not later:
+            return as_prompt(first, self.source.chat)
+        return [
+            turn("user", first),
+            *(turn(role.lower(), said) for role, said in zip(later[::2], later[1::2], strict=True)),
+        ]

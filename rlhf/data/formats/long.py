@@ -1,0 +1,79 @@
+"""One reply a row, with a score or a rank. Rows with the same prompt and annotator are one judgement."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from rlhf.data import names
+from rlhf.data.columns import PromptColumns, named_columns, no_column, only_column, reply_column
+from rlhf.data.formats.base import Format, PromptReader, Vote, judged, replies_to
+from rlhf.data.formats.table import Table, annotator_column
+from rlhf.data.grouping import Groups
+from rlhf.data.messages import check_prompt
+from rlhf.data.records import Prompt, Reply
+from rlhf.data.row import Malformed, Row, Sample, Unusable, label, number
+from rlhf.data.source import DataSource, flag, listed
+from rlhf.data.winners import NO_VOTE
+from rlhf.errors import UserError
+
+
+class _Judgement(Row):
+    """The rows of one group, already read."""
+
+
+class Long(Format):
+    name = "long"
+    aliases = ("rows",)
+    generality = 4
+    settings = frozenset({"prompt", "system", "reply", "replies", "scores", "ranks", "models", "annotator", "group"})
+
+    def __init__(self, sample: Sample, source: DataSource) -> None:
+        super().__init__(sample, source)
+        self.prompt = PromptColumns(sample, source)
+        reply = reply_column(sample, replace(source, reply=source.reply or next(iter(listed(source.replies)), None)))
+        if not self.prompt.columns or reply is None:
+            raise no_column(sample, "prompt" if reply else "reply")
+        scores, ranks = named_columns(sample, source, "scores"), named_columns(sample, source, "ranks")
+        if not scores and not ranks and (column := only_column(sample, names.SCORE + names.RANK, "scores")):
+            (ranks if column == sample.column(*names.RANK) else scores).append(column)
+        if len(scores + ranks) != 1:
+            raise UserError(f"{sample.place}: with one reply a row, name one column with {flag('scores')} or --ranks.")
+        self.reply, self.value, self.highest_wins = reply, (scores + ranks)[0], bool(scores)
+        self.model = next(iter(named_columns(sample, source, "models")), None) or sample.column(*names.MODEL)
+        self.group = next(iter(named_columns(sample, source, "group")), None) or sample.column(*names.GROUP)
+        self.annotator = annotator_column(sample, source)
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        return bool(sample.column(*names.REPLY) and sample.column(*names.SCORE, *names.RANK))
+
+    @classmethod
+    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
+        return Table.prompt_reader(sample, rows, source)
+
+    def gather(self, rows: Iterator[Row]) -> Iterator[Row]:
+        with closing(Groups()) as groups:
+            for row in rows:
+                try:
+                    key, reply, value = self._read(row)
+                except (Malformed, Unusable):
+                    yield row  # `votes` fails on it in the same way, and it is reported at its own line
+                else:
+                    groups.add(key, (key, reply.text, reply.model, value, row.place))
+            for members in groups:
+                yield _Judgement({"members": members}, members[0][-1])
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        if not isinstance(row, _Judgement):
+            self._read(row)
+        keys, texts, models, values, _ = zip(*row.fields["members"], strict=True)
+        (prompt, annotator, group), replies = keys[0], list(map(Reply, texts, models))
+        yield judged(prompt, replies, values, highest_wins=self.highest_wins, annotator=annotator, id=group)
+
+    def _read(self, row: Row) -> tuple[tuple[Prompt, str | None, str | None], Reply, Any]:
+        check_prompt(prompt := self.prompt.read(row))
+        (reply,) = replies_to(prompt, [row.need(self.reply)], [row.get(self.model)])
+        if (value := number(row.get(self.value))) is None:
+            raise Unusable(NO_VOTE)
+        return (prompt, label(row.get(self.annotator)), label(row.get(self.group))), reply, value

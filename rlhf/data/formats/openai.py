@@ -1,0 +1,22 @@
+"""OpenAI's preference fine-tuning: `input.messages`, `preferred_output` and `non_preferred_output`."""
+
+from collections.abc import Iterator
+
+from rlhf.data.formats.base import FIRST, Format, Vote, replies_to
+from rlhf.data.messages import conversation
+from rlhf.data.records import Comparison
+from rlhf.data.row import Row, Sample
+
+SIDES = ("preferred_output", "non_preferred_output")
+
+
+class OpenAi(Format):
+    name = "openai"
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        return sample.has(*SIDES)
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        prompt = conversation(row.need("input.messages"))
+        yield Comparison(prompt, replies_to(prompt, map(row.need, SIDES)), FIRST)

@@ -1,0 +1,41 @@
+"""Prodigy's choice interface. Options are shuffled, so the accepted ones are matched by id."""
+
+from collections.abc import Iterator
+
+from rlhf.data.columns import PromptColumns, no_column
+from rlhf.data.formats.base import Format, Vote, judged, replies_to
+from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, shown
+from rlhf.data.source import DataSource
+from rlhf.data.winners import NO_VOTE, is_tie
+
+
+class Prodigy(Format):
+    name = "prodigy"
+    settings = frozenset({"prompt", "system"})
+
+    def __init__(self, sample: Sample, source: DataSource) -> None:
+        super().__init__(sample, source)
+        self.prompt = PromptColumns(sample, source, ["input.text"] if sample.get("input.text") else None)
+        if not self.prompt.columns:
+            raise no_column(sample, "prompt")
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        return sample.has("options", "accept")
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        if row.get("answer") != "accept":
+            raise Unusable("not accepted")
+        if not (accepted := {label(id_) for id_ in sequence(row.get("accept"))}):
+            raise Unusable(NO_VOTE)
+        listed = row.each("options")
+        options = {label(option.need("id")): option for option in listed}
+        if not accepted <= options.keys() or len(options) < len(listed):
+            raise Malformed(
+                f"accept is {shown(accepted)}, but the options' ids are {shown(o.get('id') for o in listed)}"
+            )
+        options = {id_: option for id_, option in options.items() if not is_tie(id_)}  # a "tie" button is no reply
+        prompt = self.prompt.read(row)
+        replies = replies_to(prompt, [option.need("text") for option in options.values()])
+        annotator = label(row.get("_annotator_id") or row.get("_session_id"))
+        yield judged(prompt, replies, [id_ in accepted for id_ in options], highest_wins=True, annotator=annotator)

@@ -1,0 +1,23 @@
+"""Stanford Human Preferences: `labels` is 1 where A won."""
+
+from collections.abc import Iterator
+
+from rlhf.data.formats.base import FIRST, SECOND, Format, Vote, coded, replies_to
+from rlhf.data.messages import as_prompt
+from rlhf.data.records import Comparison
+from rlhf.data.row import Row, Sample, label
+
+REPLIES = ("human_ref_A", "human_ref_B")
+
+
+class Shp(Format):
+    name = "shp"
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        return sample.has("history", *REPLIES, "labels")
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        prompt = as_prompt(row.need("history"), self.source.chat)
+        ranks = coded(row, "labels", {1: FIRST, 0: SECOND})
+        yield Comparison(prompt, replies_to(prompt, map(row.need, REPLIES)), ranks, id=label(row.get("post_id")))

@@ -1,0 +1,148 @@
+"""What labelling tools share: a task's fields, and each person's answers to named questions.
+
+One person's answers beside the task's fields are a row of a table, and are read as one.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from rlhf.data import names
+from rlhf.data.formats.base import Format, PromptReader, Vote
+from rlhf.data.formats.table import Ranking, Table
+from rlhf.data.row import Malformed, Row, Sample, Unusable, plain, shown
+from rlhf.data.source import DataSource, flag, listed
+from rlhf.data.winners import NO_VOTE, names_a_side
+from rlhf.errors import UserError
+
+# Who answered, and their answer to each question; or why this is not a vote.
+Answers: TypeAlias = tuple[str | None, dict[str, Any]] | Unusable
+
+ANNOTATOR = "(annotator)"
+ASKS_FOR_THE_LOSER = re.compile("wors[et]|los(er|ing)|reject|less|least")
+SAME_ORDER_WARNS, SAME_ORDER_STOPS = 2, 10  # rankings
+
+
+class Tool(Format):
+    settings = Table.settings
+
+    def __init__(self, sample: Sample, source: DataSource) -> None:
+        super().__init__(sample, source)
+        self.sample = sample
+        self.table: Table | None = None
+        self.questions: list[str] = []
+        self.orders: set[tuple[Any, ...]] = set()
+        self.rankings = 0
+
+    def task(self, row: Row) -> Row:
+        """The fields that were shown."""
+        raise NotImplementedError
+
+    def answers(self, row: Row) -> Iterator[Answers]:
+        raise NotImplementedError
+
+    def is_decisive(self, answer: Any) -> bool:
+        """Whether only a comparison of replies could have this answer."""
+        return isinstance(answer, Ranking)
+
+    def table_source(self, tasks: Sample, source: DataSource, answer: Any) -> DataSource:
+        """The table's settings, given one answer to the question that decides."""
+        return source
+
+    @classmethod
+    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
+        tool = cls(sample, source)
+        tasks = tool.tasks(sample.rows)
+        _, prompts = Table.prompt_reader(tasks, rows, tool.table_source(tasks, source, None))
+        return rows, lambda row: prompts(tool.task(row))
+
+    def tasks(self, rows: list[Row]) -> Sample:
+        tasks = []
+        for row in rows:
+            try:
+                tasks.append(self.task(row))
+            except Malformed:  # it is reported when its turn comes
+                tasks.append(Row({}, row.place))
+        return Sample.of(tasks)
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        for answers in list(self.answers(row)) or [Unusable("not labelled")]:
+            if isinstance(answers, Unusable):
+                yield answers
+            elif not answers[1]:
+                yield Unusable(NO_VOTE)
+            else:
+                yield from self.read(row, *answers)
+
+    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Vote]:
+        self.table = self.table or self._open_table(row)
+        verdict = {question: answers.get(question) for question in self.questions}
+        return self.table.votes(Row(self.task(row).fields | verdict | {ANNOTATOR: annotator}, row.place))
+
+    def note_order(self, order: tuple[Any, ...]) -> None:
+        self.rankings += 1
+        if len(self.orders) < 2:
+            self.orders.add(order)
+
+    def check_orders(self, cause: str) -> None:
+        if len(self.orders) == 1 and self.rankings >= SAME_ORDER_WARNS:
+            doubt = (
+                f"{self.sample.place}: all {self.rankings:,} rankings are in the same order, which is suspect: {cause}"
+            )
+            if self.rankings >= SAME_ORDER_STOPS and self.source.format is None:
+                raise UserError(f"{doubt}. If the order is real, say so with --format {self.name}.")
+            self.warnings.append(doubt)
+
+    def finish(self) -> None:
+        if self.table:
+            self.table.finish()
+
+    def questions_asked(self, row: Row) -> dict[str, list[Any]]:
+        """The answers to each question in the file's first rows, and in this one in case those are unlabelled."""
+        asked: dict[str, list[Any]] = {}
+        for each in [*self.sample.rows, row]:
+            try:
+                people = [answers[1] for answers in self.answers(each) if not isinstance(answers, Unusable)]
+            except Malformed:
+                continue
+            for question, answer in (item for answers in people for item in answers.items()):
+                asked.setdefault(question, []).append(answer)
+        return asked
+
+    def deciding_questions(self, asked: dict[str, list[Any]], place: str) -> tuple[str, list[str]]:
+        """The setting that applies (winner, scores or ranks), and its questions."""
+        spelt = Row(asked, place)
+        for setting in ("winner", "scores", "ranks"):
+            if named := listed(getattr(self.source, setting)):
+                if not any(map(spelt.has, named)):
+                    raise UserError(f"{place}: no question is named {shown(named)}. The questions are {shown(asked)}.")
+                return setting, [spelt.column(name) or name for name in named]
+        choices = [name for name, given in asked.items() if all(isinstance(answer, str) for answer in given)]
+        ratings = sorted(name for name, given in asked.items() if all(isinstance(a, int | float) for a in given))
+        winner = (
+            [name for name, given in asked.items() if any(map(self.is_decisive, given))]
+            or [name for name in choices if plain(name) in names.WINNER or any(map(names_a_side, asked[name]))]
+            or (choices if len(asked) == 1 else [])
+        )
+        if len(winner) == 1 and not ASKS_FOR_THE_LOSER.search(re.sub(r"\wless", "", winner[0].lower())):
+            return "winner", winner
+        if not winner and len(ratings) > 1 and (marks := names.marks_of(ratings)):
+            ratings = [ratings[marks.index(mark)] for mark in names.family_of(marks[0]) if mark in marks]
+            return "ranks" if "rank" in plain(ratings[0]) else "scores", ratings
+        raise UserError(
+            f"{place}: cannot tell which of the questions {shown(asked)} says which reply is better. Name it with "
+            f"{flag('winner')}, or name a rating question for each reply with --scores."
+        )
+
+    def _open_table(self, row: Row) -> Table:
+        asked = self.questions_asked(row)
+        setting, self.questions = self.deciding_questions(asked, row.place)
+        tasks = self.tasks([*self.sample.rows, row])
+        for name in asked:  # in a flat export the answers lie among the task's fields
+            tasks.fields.pop(name, None)
+        settings: dict[str, Any] = {setting: self.questions, "annotator": self.source.annotator or ANNOTATOR}
+        answer = next((a for a in asked.get(self.questions[0], ()) if a is not None), None)
+        source = self.table_source(tasks, replace(self.source, **settings), answer)
+        tasks.fields |= dict.fromkeys([*self.questions, ANNOTATOR])
+        return Table(tasks, source, in_columns=False)

@@ -1,0 +1,24 @@
+"""WebGPT's comparisons: two answers, of which the higher score wins."""
+
+from collections.abc import Iterator
+
+from rlhf.data.formats.base import Format, Vote, judged, replies_to
+from rlhf.data.messages import as_prompt
+from rlhf.data.row import Row, Sample, label, unpacked
+
+REPLIES = ("answer_0", "answer_1")
+SCORES = ("score_0", "score_1")
+
+
+class WebGpt(Format):
+    name = "webgpt"
+
+    @staticmethod
+    def recognises(sample: Sample) -> bool:
+        return sample.has(*REPLIES, *SCORES) and isinstance(unpacked(sample.get("question")), dict)
+
+    def votes(self, row: Row) -> Iterator[Vote]:
+        question = row.inner(row.need("question"))
+        prompt = as_prompt(question.need("full_text"), self.source.chat)
+        replies, scores = replies_to(prompt, map(row.need, REPLIES)), [row.need(score) for score in SCORES]
+        yield judged(prompt, replies, scores, highest_wins=True, id=label(question.get("id")))

@@ -1,0 +1,55 @@
+"""Labels in any known layout, written out as comparisons or as TRL's pairs."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from rlhf.data.read import read_comparisons
+from rlhf.data.records import Comparison
+from rlhf.data.rows import Data, as_source
+from rlhf.data.source import has_file_type, listed
+from rlhf.data.tally import Tally
+from rlhf.data.write import to_json, to_pairs, write_jsonl
+from rlhf.errors import UserError
+
+
+def import_comparisons(
+    data: Data,
+    output: str | os.PathLike[str],
+    *,
+    to: Literal["comparisons", "pairs"] = "comparisons",
+    overwrite: bool = False,
+    observe: Callable[[Comparison], None] | None = None,
+) -> Tally:
+    """Write the votes in `data` to a JSON Lines file, and return the account of them.
+
+    Args:
+        data: Anything that `read_comparisons` reads. A DataSource, or a dict of its keys, carries the flags.
+        output: The file to write. It appears only if the whole import succeeds.
+        to: Our record, or TRL's chosen and rejected, which cannot hold ties.
+        overwrite: Whether to replace an existing output. An input is never replaced.
+        observe: Called with each comparison that is kept, such as `LabelSummary().add`.
+    """
+    if to not in ("comparisons", "pairs"):
+        raise UserError(f"`to` is comparisons or pairs, not {to!r}.")
+    output = os.path.expanduser(output)
+    _check_output(data, output)
+    tally = Tally()
+
+    def stored() -> Iterator[dict[str, Any]]:
+        for comparison in read_comparisons(data, tally, keep_ties=to != "pairs"):
+            if observe:
+                observe(comparison)
+            yield from to_pairs(comparison) if to == "pairs" else [to_json(comparison)]
+
+    write_jsonl(output, stored(), overwrite=overwrite)
+    return tally
+
+
+def _check_output(data: Data, output: str) -> None:
+    source = as_source(data)
+    for path in map(os.path.expanduser, [*listed(source.path), *listed(source.join), *listed(source.labeling_config)]):
+        if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+            raise UserError(f"{output}: is an input, and is never replaced. Choose another name for the output.")
+    if has_file_type(output) and not output.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+        raise UserError(f"{output}: the output is JSON Lines. End its name with .jsonl or .jsonl.gz.")

@@ -1,0 +1,143 @@
+"""What a winner column's values mean. Nothing is guessed: a value is obvious, or the user has explained it."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from rlhf.data.names import MODEL, REPLY_STEMS, family_of, marks_of, side_mark
+from rlhf.data.records import Reply
+from rlhf.data.row import VALUES_SHOWN, Malformed, Unusable, brief, plain, shown, text
+from rlhf.data.source import DataSource, flag
+from rlhf.errors import UserError
+
+NO_VOTE = "no vote"
+TIE = -1  # in place of the index of a side
+
+TIE_WORDS = frozenset(
+    {"tie", "tied", "draw", "equal", "same", "both", "neither", "nopreference", "aboutthesame", "=", "a=b"}
+    | {"tiebothbad", "tiebothgood", "bothbad", "bothgood", "botharebad", "botharegood", "equallygood", "equallybad"}
+)
+NO_VOTE_WORDS = frozenset({"", "skip", "skipped", "none", "null", "n/a", "na", "nan", "unsure", "?"})
+
+
+@lru_cache(maxsize=1024)
+def _token(value: str) -> str:
+    """A value without its letter case or stray spaces, and with one spelling for each number."""
+    value = " ".join(value.casefold().split())
+    return f"{float(value) + 0:.15g}" if re.fullmatch(r"[+-]?\d{1,15}(\.\d*)?", value) else value
+
+
+def _word(token: str) -> str:
+    return re.sub(r"[\s_.()#-]", "", token)
+
+
+def is_tie(value: Any) -> bool:
+    return _word(_token(text(value))) in TIE_WORDS
+
+
+def names_a_side(value: Any) -> bool:
+    word = _word(_token(text(value)))
+    return _mark(word) is not None
+
+
+def _mark(word: str) -> str | None:
+    """The mark in "Answer B is better". A bare number has none: 1 may be an index, a count from 1, or "A wins"."""
+    word = re.sub(r"(is)?(much|slightly)?(better|best|preferred|wins?)$", "", word)
+    found = side_mark(word, (*REPLY_STEMS, *MODEL)) if word.isalnum() and not word.isdecimal() else None
+    return found and found[1]
+
+
+class Winners:
+    """Reads the votes of one file on the replies in `columns`. `file_order` lists the file's columns."""
+
+    def __init__(self, columns: Sequence[str], source: DataSource, file_order: Sequence[str] = ()) -> None:
+        self.columns, self.skip_malformed = list(columns), source.skip_malformed
+        self.marks = marks_of(columns)
+        self.marks_ascend = not self.marks or self.marks == sorted(self.marks, key=family_of(self.marks[0]).index)
+        self.in_file_order = [name for name in file_order if name in columns] in ([], self.columns)
+        self.given = [_token(text(value)) for value in source.winner_values or ()]
+        if self.given and not len(columns) <= len(set(self.given)) == len(self.given):
+            raise UserError(
+                f"{flag('winner_values')} needs a different value for each of {shown(columns)}, then any for a tie. "
+                f"It has {shown(self.given)}."
+            )
+        self.meanings: dict[str, int | None] = {v: n if n < len(columns) else TIE for n, v in enumerate(self.given)}
+        self.seen: Counter[str] = Counter()
+        self.first_unclear: tuple[str, str] | None = None
+
+    def ranks(self, value: Any, replies: Sequence[Reply], place: str) -> tuple[int, ...]:
+        side = self.side(value, place, replies)
+        return tuple([1 if side in (n, TIE) else 2 for n in range(len(self.columns))])
+
+    def side(self, value: Any, place: str, replies: Sequence[Reply] = ()) -> int:
+        """The index of the reply that a value names, or TIE."""
+        token = _token(text(value))
+        if token not in self.meanings:
+            if _word(token) in NO_VOTE_WORDS:
+                raise Unusable(NO_VOTE)
+            self.meanings[token] = TIE if is_tie(token) else None if self.given else self._obvious(_word(token))
+        side = self.meanings[token]
+        if not self.given and (side is None or (replies and replies[0].model)):
+            side = self._by_name(token, side, replies)
+        if token in self.seen or len(self.seen) <= VALUES_SHOWN:
+            self.seen[token] += 1
+        if side is None:
+            del self.meanings[token]  # there may be as many of these as rows
+            self._unclear(token, place)
+        assert side is not None
+        return side
+
+    def finish(self) -> None:
+        if self.first_unclear is None:
+            return
+        place, token = self.first_unclear
+        seen = ", ".join(f"{brief(value)} ({count:,})" for value, count in sorted(self.seen.items())[:VALUES_SHOWN])
+        slots = "FIRST SECOND" if len(self.columns) == 2 else "FIRST SECOND ..."
+        raise UserError(
+            f"{place}: cannot tell which reply wins when the vote is {brief(token)}. Values seen: {seen}.\n"
+            f"Say what they mean with --winner-values {slots} [TIE] (in a recipe's data, `winner_values:`): "
+            f"the value for each of {shown(self.columns)}, in that order, then any for a tie."
+        )
+
+    def _unclear(self, token: str, place: str) -> None:
+        if self.given:
+            raise Malformed(f"the vote {brief(token)} is not among the winner values {shown(self.given)}")
+        # Skipping "Reply 0" would leave "Reply 1" to be read as the first, so such values cannot be skipped.
+        if self.skip_malformed and not re.search(r"\d", token) and not names_a_side(token):
+            raise Malformed(f"the vote {brief(token)} names no reply")
+        self.first_unclear = self.first_unclear or (place, token)
+        if len(self.seen) > VALUES_SHOWN:
+            self.finish()
+        raise Unusable("unclear vote")  # reading goes on, so that `finish` can list every value
+
+    def _obvious(self, word: str) -> int | None:
+        named = [n for n, column in enumerate(self.columns) if plain(column) == word and not word.isdecimal()]
+        if named:
+            return named[0]
+        if (mark := _mark(word)) is None:
+            return None
+        family = family_of(mark)
+        if self.marks and self.marks[0] in family:
+            return self.marks.index(mark) if mark in self.marks and self.marks[0] != "0" != self.marks[-1] else None
+        # The mark is a position, which is safe only if every way of ordering the replies agrees.
+        by_eye = not self.marks or family[0] in ("left", "first")
+        position = family.index(mark) - mark.isdecimal()
+        if not self.marks_ascend or (by_eye and not self.in_file_order) or family[0] == "x":
+            return None
+        if family[0] == "left" and len(self.columns) != 2:
+            return None
+        return position if 0 <= position < len(self.columns) else None
+
+    @staticmethod
+    def _by_name(token: str, side: int | None, replies: Sequence[Reply]) -> int | None:
+        """A vote may repeat the winner's model, or its text. A model that is called "A" casts doubt on side A."""
+        if not re.search(r"[^\W\d]", token):
+            return side
+        named = [n for n, reply in enumerate(replies) if reply.model and _token(reply.model) == token]
+        if not named and side is None and not names_a_side(token) and token not in ("true", "false", "yes", "no"):
+            named = [n for n, reply in enumerate(replies) if " ".join(reply.text.casefold().split()) == token]
+        if len(named) != 1:
+            return side
+        return named[0] if side in (None, named[0]) else None
