@@ -1,0 +1,116 @@
+"""`rlhf import`: labels in any known layout to comparisons, with a summary of how good they are."""
+
+import json
+import typing
+from dataclasses import asdict, fields
+from typing import Any
+
+import docstring_parser
+
+from rlhf.cli.parser import Parser, command_parser
+from rlhf.console import console, printable
+from rlhf.data.formats import formats
+from rlhf.data.importing import import_comparisons
+from rlhf.data.records import Comparison
+from rlhf.data.source import DataSource
+from rlhf.data.tally import Tally
+from rlhf.ratings.label_summary import LabelQuality, LabelSummary
+
+EXCERPT = 100  # characters
+STATUS_EVERY = 10_000  # votes
+
+
+def main(name: str, arguments: list[str]) -> None:
+    options = _parser(name).parse_args(arguments)
+    source = DataSource(**{field.name: options[field.name] for field in fields(DataSource)})
+    summary = LabelSummary()
+    with console.status("reading") as status:
+
+        def observe(comparison: Comparison) -> None:
+            summary.add(comparison)
+            if len(summary) % STATUS_EVERY == 0:
+                status.update(f"{len(summary):,} votes")
+
+        tally = import_comparisons(source, options.output, to=options.to, overwrite=options.overwrite, observe=observe)
+        quality = summary.quality()
+    if options.json:
+        print(
+            json.dumps(
+                tally.as_dict() | {"places": tally.places, "warnings": tally.warnings, "summary": asdict(quality)}
+            )
+        )
+        return
+    examples = [line for comparison in summary.examples for line in _example(comparison)]
+    use = "TRL's trainers read it" if options.to == "pairs" else "To train on it, make it a recipe's reward.data"
+    lines = [*_account(tally), "", *_findings(quality), "", *examples, f"Wrote {options.output}. {use}."]
+    encoding = console.encoding
+    print(printable("\n".join(lines)).encode(encoding, "replace").decode(encoding))
+
+
+def _parser(name: str) -> Parser:
+    """A flag for each field of DataSource. Lists are words after the flag, and every word stays text."""
+    parser = command_parser(name)
+    parser.add_argument("path", nargs="+", metavar="FILE", help="Files of labels, or a Hub data set.")
+    parser.add_argument("--output", required=True, help="The JSON Lines file to write.")
+    parser.add_argument("--to", choices=("comparisons", "pairs"), default="comparisons", help="Pairs are TRL's layout.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    parser.add_argument("--json", action="store_true", help="Print the summary as JSON.")
+    helps = {param.arg_name: param.description for param in docstring_parser.parse(DataSource.__doc__ or "").params}
+    helps["format"] = f"{helps['format']} One of {', '.join(layout.name for layout in formats())}."
+    for field in fields(DataSource)[1:]:
+        how: dict[str, Any] = {"default": field.default}
+        if field.type is bool:
+            how |= {"type": bool} if field.default else {"action": "store_true"}
+        elif any(typing.get_origin(option) is list for option in typing.get_args(field.type)):
+            how |= {"nargs": "+"}
+        parser.add_argument(f"--{field.name.replace('_', '-')}", help=helps[field.name], **how)
+    return parser
+
+
+def _account(tally: Tally) -> list[str]:
+    lines = [f"Read {tally.read:,} votes: kept {tally.kept:,}, dropped {tally.dropped.total():,}."]
+    for reason, count in tally.dropped.most_common():
+        places = tally.places[reason]
+        lines.append(f"  {count:,} {reason}: {', '.join(places)}{', ...' if count > len(places) else ''}")
+    if tally.shortened:
+        lines.append(f"  {tally.shortened:,} kept without an empty reply")
+    return lines + [f"Warning: {warning}." for warning in tally.warnings]
+
+
+def _findings(quality: LabelQuality) -> list[str]:
+    found = {
+        "prompts": f"{quality.prompts:,}",
+        "votes": f"{quality.votes:,} on {quality.pairs:,} pairs of replies",
+        "ties": f"{quality.ties:,}",
+        "duplicates": f"{quality.duplicates:,} (kept)",
+        "contradictions": f"{quality.contradictions:,} pairs with votes both ways",
+        "cycles": f"{quality.cycles:,} prompts",
+    }
+    if quality.first_wins is not None:
+        found["first reply wins"] = f"{quality.first_wins:.1%}"
+    if quality.longer_wins is not None:
+        found["longer reply wins"] = f"{quality.longer_wins:.1%}"
+    found["labellers"] = f"{quality.labellers:,}" if quality.labellers else "not named"
+    if quality.agreement is None:
+        found["agreement"] = "unknown: no pair has votes from two named labellers"
+    else:
+        alpha = "undefined" if quality.alpha is None else f"{quality.alpha:.3f}"
+        found["agreement"] = f"{quality.agreement:.1%} on {quality.shared_pairs:,} pairs; Krippendorff's alpha {alpha}"
+    if quality.least_agreeing:
+        found["agree least"] = ", ".join(
+            f"{_excerpt(who.name)} ({who.agreement:.0%} on {who.shared_pairs:,} pairs)"
+            for who in quality.least_agreeing
+        )
+    return [f"{name:<19}{value}" for name, value in found.items()]
+
+
+def _example(comparison: Comparison) -> list[str]:
+    prompt, ranks = comparison.prompt, comparison.ranks
+    best, worst = (comparison.replies[ranks.index(rank)].text for rank in (min(ranks), max(ranks)))
+    asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    return [f"prompt  {_excerpt(asked)}", f"  won   {_excerpt(best)}", f"  lost  {_excerpt(worst)}", ""]
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= EXCERPT else f"{line[: EXCERPT - 3]}..."
