@@ -1,1 +1,31 @@
 """Supervised fine-tuning, a Bradley-Terry reward model and PPO."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlhf.config import KL, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, Split  # noqa: F401
+    from rlhf.data.source import DataSource  # noqa: F401
+    from rlhf.errors import UserError  # noqa: F401
+    from rlhf.rewards.model import RewardModel  # noqa: F401
+    from rlhf.trainers.ppo import PPOTrainer  # noqa: F401
+    from rlhf.trainers.reward import RewardTrainer  # noqa: F401
+    from rlhf.trainers.sft import SFTTrainer  # noqa: F401
+
+# Each name is imported at its first use, so that commands which need no torch start at once.
+_MODULES = {
+    **dict.fromkeys(["KL", "LoRA", "PPOConfig", "Reward", "RewardConfig", "SFTConfig", "Split"], "config"),
+    "DataSource": "data.source",
+    "UserError": "errors",
+    "RewardModel": "rewards.model",
+    "PPOTrainer": "trainers.ppo",
+    "RewardTrainer": "trainers.reward",
+    "SFTTrainer": "trainers.sft",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rlhf' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rlhf.{_MODULES[name]}"), name)

@@ -1,0 +1,27 @@
+# Teach a small model to answer help-desk questions helpfully. Runs on a laptop's CPU.
+# Paths are relative to this file. Override any key as in `--ppo.iterations 5`; `rlhf run --help` lists them all.
+model: HuggingFaceTB/SmolLM2-135M-Instruct # a Hub name or a folder
+# output: runs/quickstart
+system: You answer for a help desk. # optional; the same in every stage
+seed: 0
+lora: {rank: 16} # null trains all weights
+
+# 1. Imitate answers. These are of mixed quality, so the tuned model is helpful only some of the time.
+sft:
+  data: ../data/helpdesk/answers.jsonl # or a CSV or xlsx file with question and answer columns
+  epochs: 1
+
+# 2. Learn from comparisons which answers people prefer.
+reward:
+  data: ../data/helpdesk/comparisons.jsonl # or any file that `rlhf import` reads
+  epochs: 1
+  batch_size: 8
+
+# 3. Move the tuned model towards those answers, on the earlier stages' questions.
+ppo:
+  eval_data: ../data/helpdesk/questions.jsonl # optional; by default a tenth of the prompts are held out
+  iterations: 30
+  prompts_per_iteration: 8
+  samples_per_prompt: 4
+  max_new_tokens: 48
+  kl: {coefficient: 0.1} # higher keeps the policy nearer to the tuned model

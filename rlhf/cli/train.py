@@ -1,0 +1,62 @@
+"""`rlhf run`, and the commands that run one stage of a recipe."""
+
+import argparse
+import os
+import shlex
+from pathlib import Path
+
+from rlhf.cli.parser import command_parser
+from rlhf.console import say
+from rlhf.errors import UserError
+from rlhf.recipe import CONFIGS, Recipe, add_recipe_arguments, load_recipe
+
+
+def _add_own(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", help="A YAML file, or the name of a bundled recipe such as quickstart.")
+    parser.add_argument(
+        "--from",
+        dest="redo_from",
+        choices=list(CONFIGS),
+        help="Set this stage and the later ones aside, and redo them.",
+    )
+
+
+def main(name: str, arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        parser = command_parser(name)
+        _add_own(parser)
+        add_recipe_arguments(parser).print_help()
+        return
+    if not arguments or arguments[0].startswith("-"):
+        raise UserError(
+            f"name the recipe first: `rlhf {name} RECIPE [--KEY VALUE ...]`. To try one: rlhf run quickstart"
+        )
+    own = argparse.ArgumentParser(f"rlhf {name}", allow_abbrev=False)
+    _add_own(own)
+    options, overrides = own.parse_known_args(arguments)
+    recipe = load_recipe(options.recipe, overrides)
+    if name != "run" and name not in recipe.stages:
+        raise UserError(f"{options.recipe} has no `{name}` stage; it has {', '.join(recipe.stages)}.")
+
+    from rlhf.pipeline import run_recipe
+
+    stages = list(recipe.stages) if name == "run" else [name]
+    results = run_recipe(recipe, stages, options.redo_from)
+    say("\nWritten:", "bold")
+    for stage, result in results.items():
+        say(f"  {stage + ':':<8}{_short(result.model)}  (metrics.jsonl and summary.json are beside it)")
+    say(f"Next: {_next(recipe, stages[-1], [options.recipe, *overrides])}")
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _next(recipe: Recipe, last: str, arguments: list[str]) -> str:
+    stages = list(recipe.stages)
+    if later := stages[stages.index(last) + 1 :]:
+        return shlex.join(["rlhf", later[0], *arguments])
+    if last == "reward":
+        return "add a `ppo` stage to the recipe, and run it again."
+    sample = shlex.join(["rlhf", "sample", _short(recipe.output / last)])
+    return f"try your own prompts with `{sample} --prompts FILE --output replies.jsonl`."

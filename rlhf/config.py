@@ -1,0 +1,231 @@
+"""Every training setting, declared once: the recipe, the command line and the Python API all fill these."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from rlhf.errors import UserError
+
+
+def _within(config: object, names: str, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    for name in names.split():
+        value = getattr(config, name)
+        if value is not None and not (math.isfinite(value) and low <= value <= high and not (above and value == low)):
+            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
+            raise UserError(f"{name} must be {bounds}, not {value}.")
+
+
+def _one_of(config: object, name: str, *choices: str) -> None:
+    if (value := getattr(config, name)) not in choices:
+        raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """A new adapter's shape. A stage that starts from an adapter goes on training a copy of that one."""
+
+    rank: int = 16
+    """Rank of the update."""
+    alpha: float | None = None
+    """The update is scaled by alpha / rank. Default: twice the rank."""
+    targets: str | list[str] = "all-linear"
+    """all-linear, a list of module names, or a regular expression."""
+
+    def __post_init__(self) -> None:
+        _within(self, "rank alpha", 0, above=True)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The shares of prompts that no stage trains on."""
+
+    validation: float = 0.1
+    """Share that calibrates the reward model."""
+    test: float = 0.1
+    """Share that the verdicts are measured on."""
+
+    def __post_init__(self) -> None:
+        _within(self, "validation test", 0, 1)
+        if self.validation + self.test >= 1:
+            raise UserError("split.validation and split.test leave nothing to train on; lower them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedConfig:
+    """Settings that a recipe gives once, for every stage."""
+
+    seed: int = 0
+    """Seeds new weights, the order of the data and sampling. The split does not depend on it."""
+    system: str | None = None
+    """System prompt for conversations that have none. It is saved in the model's chat template."""
+    chat: bool = True
+    """Whether a plain question is a chat prompt. If false, it is raw text to continue."""
+    split: Split = Split()
+    max_length: int = 1024
+    """Most tokens in a prompt and its reply together; the model's own limit applies if it is lower."""
+    lora: LoRA | None = LoRA()
+    """The adapter to train; null trains all weights."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """auto is bf16 where the hardware has it. Trained weights are always kept in fp32."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: less memory, more time."""
+    micro_batch_tokens: int | None = None
+    """Most tokens in one forward pass. It changes memory and speed, not the update. Default: by device."""
+
+    def __post_init__(self) -> None:
+        _within(self, "seed", 0, 2**32 - 1)
+        _within(self, "max_length", 2)
+        _within(self, "micro_batch_tokens", 1)
+        _one_of(self, "precision", "auto", "bf16", "fp32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageConfig(SharedConfig):
+    learning_rate: float | None = None
+    """Peak rate of AdamW. Default: 3e-4 with LoRA and 1e-5 without."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup: float = 0.05
+    """Share of the steps over which the rate rises."""
+    weight_decay: float = 0.0
+    """AdamW's decay, on matrices only."""
+    max_grad_norm: float = 1.0
+    """Gradients are scaled down to this norm."""
+    save_every: int = 100
+    """Steps between checkpoints."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _within(self, "learning_rate weight_decay", 0)
+        _within(self, "max_grad_norm save_every", 0, above=True)
+        _within(self, "warmup", 0, 1)
+        _one_of(self, "schedule", "linear", "cosine", "constant")
+
+    @property
+    def peak_rate(self) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return 3e-4 if self.lora else 1e-5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisedConfig(StageConfig):
+    epochs: float = 1
+    """Passes over the training data; may be a fraction."""
+    batch_size: int = 16
+    """Demonstrations or comparisons in an optimiser step, over all ranks."""
+    eval_size: int = 2000
+    """Most rows that are scored from each held-out split."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _within(self, "epochs batch_size eval_size", 0, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SFTConfig(SupervisedConfig):
+    """Supervised fine-tuning on demonstrations."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(SupervisedConfig):
+    """A Bradley-Terry reward model on comparisons."""
+
+
+@dataclass(frozen=True)
+class KL:
+    """The cost of leaving the reference."""
+
+    coefficient: float = 0.05
+    """Reward lost for each nat."""
+    target: float | None = None
+    """Nats a reply. If set, the coefficient adapts to hold the KL there."""
+
+    def __post_init__(self) -> None:
+        _within(self, "coefficient", 0)
+        _within(self, "target", 0, above=True)
+        if self.target and not self.coefficient:
+            raise UserError("kl.target adapts kl.coefficient by multiplying it, so the coefficient must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(StageConfig):
+    """Proximal policy optimisation against rewards."""
+
+    iterations: int = 100
+    """Rollouts to sample and learn from."""
+    prompts_per_iteration: int = 8
+    """Prompts in a rollout, over all ranks."""
+    samples_per_prompt: int = 4
+    """Replies sampled for each prompt."""
+    max_new_tokens: int = 128
+    """Most tokens in a reply."""
+    temperature: float = 1.0
+    """Divides the logits of sampler, policy and reference alike."""
+    kl: KL = KL()
+    unfinished_penalty: float | None = None
+    """Reward lost by a reply that does not stop in time. Default: 1 for chat prompts and 0 for raw text."""
+    epochs: int = 1
+    """Passes over each rollout."""
+    minibatches: int = 1
+    """Optimiser steps in each pass."""
+    clip: float = 0.2
+    """How far the probability ratio may move before its gradient stops."""
+    value_clip: float = 0.2
+    """The same for values, in units of reward."""
+    gamma: float = 1.0
+    """Discount for each token."""
+    gae_lambda: float = 0.95
+    """1 takes advantages from whole returns; less leans on the critic."""
+    critic: Literal["separate", "head"] = "separate"
+    """separate trains a second model; head trains a small head on a frozen model's hidden states."""
+    critic_learning_rate: float | None = None
+    """Default: the policy's rate for separate, and 1e-3 for head."""
+    critic_warmup: int = 2
+    """Iterations at the start in which only the critic learns."""
+    require_useful_reward: bool = True
+    """Refuse to start if a reward model trained here cannot be told from chance."""
+    eval_size: int = 128
+    """Most held-out prompts that the verdict is measured on."""
+    save_every: int = 10
+    """Iterations between checkpoints."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _within(self, "iterations prompts_per_iteration samples_per_prompt max_new_tokens epochs eval_size", 1)
+        _within(self, "minibatches", 1, self.prompts_per_iteration * self.samples_per_prompt)
+        _within(self, "temperature clip value_clip", 0, above=True)
+        _within(self, "unfinished_penalty critic_learning_rate critic_warmup", 0)
+        _within(self, "gamma gae_lambda", 0, 1)
+        _one_of(self, "critic", "separate", "head")
+
+    @property
+    def warmup_iterations(self) -> int:
+        """The critic's warm-up, cut so that even the shortest run trains the policy."""
+        return min(self.critic_warmup, self.iterations - 1)
+
+
+@dataclass(frozen=True)
+class Reward:
+    """One term of PPO's reward: a model or a function."""
+
+    model: str | None = None
+    """A reward model or classifier, by Hub name or folder. In a recipe, `reward` is the run's own."""
+    function: str | None = None
+    """FILE.py:NAME or MODULE:NAME of a function(prompts, replies) that returns a number for each reply."""
+    weight: float = 1.0
+    """Multiplies the score; negative for something to avoid."""
+    label: str | None = None
+    """The classifier's label whose probability is the score."""
+    logit: bool = False
+    """Take the label's log-odds instead of its probability."""
+    reply_only: bool | None = None
+    """Hide the prompt from the model. Default: true for a label on chat replies, otherwise false."""
+
+    def __post_init__(self) -> None:
+        if (self.model is None) == (self.function is None):
+            raise UserError("each reward needs either `model` or `function`.")
+        if self.function and (self.label or self.logit or self.reply_only is not None):
+            raise UserError(f"label, logit and reply_only are for models, not for the function {self.function}.")
+        if not math.isfinite(self.weight):
+            raise UserError(f"a reward's weight must be a finite number, not {self.weight}.")

@@ -1,0 +1,57 @@
+"""The packed layout: passages as one flat row with no padding, in which every common prefix stands once.
+
+The row is a prefix tree written depth first. A system prompt, a prompt under its replies, and replies that begin
+alike are all shared by that one rule. Token i sees token j exactly when j <= i < reach[j].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Layout:
+    ids: np.ndarray  # [S]
+    positions: np.ndarray  # [S] each token's depth in the tree
+    reach: np.ndarray  # [S] where the tokens that descend from this one end
+    paths: list[np.ndarray]  # for each sequence, in the order given, where its tokens are in the row
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differ = np.flatnonzero(first[:length] != second[:length])
+    return int(differ[0]) if len(differ) else length
+
+
+def pack(sequences: Sequence[np.ndarray]) -> Layout:
+    ids, positions, reach = (np.empty(sum(map(len, sequences)), dtype=np.int64) for _ in range(3))
+    paths = [ids[:0]] * len(sequences)
+    end, path = 0, ids[:0]
+    # In sorted order, a sequence shares the most with the one before it.
+    for at in sorted(range(len(sequences)), key=lambda at: sequences[at].tobytes()):
+        sequence = sequences[at]
+        shared = common_prefix(ids[path], sequence)
+        start, end = end, end + len(sequence) - shared
+        path = paths[at] = np.concatenate([path[:shared], np.arange(start, end)])
+        ids[start:end], positions[start:end], reach[path] = sequence[shared:], range(shared, len(sequence)), end
+    return Layout(ids[:end], positions[:end], reach[:end], paths)
+
+
+def cut(items: Sequence[Sequence[np.ndarray]], budget: int, packed: bool) -> list[list[int]]:
+    """Group items into micro-batches of at most `budget` tokens. An item is never split, even if it is larger."""
+    batches: list[list[int]] = []
+    order = range(len(items)) if packed else sorted(range(len(items)), key=lambda at: max(map(len, items[at])))
+    tokens, rows, last = 0, 0, np.empty(0)
+    for at in order:
+        item = items[at]
+        alone = sum(len(b) - common_prefix(a, b) for a, b in zip([last[:0], *item], item, strict=False))
+        joined = tokens + alone - common_prefix(last, item[0]) if packed else (rows + len(item)) * max(map(len, item))
+        if batches and joined <= budget:
+            batches[-1].append(at)
+            tokens, rows = joined, rows + len(item)
+        else:
+            batches.append([at])
+            tokens, rows = alone, len(item)
+        last = item[-1]
+    return batches

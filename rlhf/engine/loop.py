@@ -1,0 +1,75 @@
+"""The training loop that every stage shares: steps, their metrics, checkpoints and going on from one."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from rlhf.console import progress, say
+from rlhf.engine.optimizer import Optimizer
+from rlhf.engine.stage import FORMAT, Stage, replace_file
+from rlhf.errors import UserError
+
+SHOWN = ("loss", "reward", "kl", "length")
+
+
+def shuffled(size: int, seed: int, start: int, length: int) -> list[int]:
+    """A stretch of an endless stream of shuffled epochs. It depends on no state, so a resumed run sees the same."""
+
+    def stream() -> Iterator[int]:
+        for epoch in count(start // size):
+            yield from _epoch(size, seed, epoch)[start % size if epoch == start // size else 0 :]
+
+    return [int(at) for at in islice(stream(), length)]
+
+
+@lru_cache(maxsize=2)
+def _epoch(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def run_steps(
+    stage: Stage,
+    optimizer: Optimizer,
+    steps: int,
+    take_step: Callable[[int], dict[str, float]],
+    state: dict[str, Any] | None = None,
+) -> None:
+    """Take the steps that are left. `state` is the trainer's own, in JSON values; it is saved and restored in place."""
+    state = {} if state is None else state
+    first = _resume(stage, optimizer, state)
+    with progress(stage.name, steps - first) as advance:
+        for step in range(first, steps):
+            start = time.perf_counter()
+            row = take_step(step)
+            stage.append("metrics.jsonl", [{"step": step + 1, "seconds": time.perf_counter() - start, **row}])
+            if (step + 1) % optimizer.config.save_every == 0 or step + 1 == steps:
+                stage.machine.once(partial(_save, stage, optimizer, {"step": step + 1, "state": state}))
+            shown = SHOWN[1:] if "reward" in row else SHOWN[:1]
+            advance("  ".join(f"{name} {row[name]:.2f}" for name in shown))
+
+
+def _save(stage: Stage, optimizer: Optimizer, place: dict[str, Any]) -> None:
+    metadata = {"rlhf": json.dumps({"format": FORMAT, "logs": stage.log_sizes(), **place})}
+    replace_file(stage.checkpoint, lambda draft: save_file(optimizer.state(), draft, metadata))
+
+
+def _resume(stage: Stage, optimizer: Optimizer, state: dict[str, Any]) -> int:
+    place: dict[str, Any] = {"step": 0, "logs": {}, "state": {}}
+    if stage.checkpoint.exists():
+        try:
+            with safe_open(stage.checkpoint, "pt") as file:
+                place = json.loads(file.metadata()["rlhf"])
+                optimizer.restore({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"{stage.checkpoint} is damaged ({error}); delete it to begin the stage again.") from error
+        say(f"{stage.name}: going on from step {place['step']}.")
+    state.update(place["state"])
+    stage.machine.once(lambda: stage.rewind_logs(place["logs"]))
+    return place["step"]

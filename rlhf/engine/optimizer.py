@@ -1,0 +1,108 @@
+"""The one optimiser step: gradients summed over ranks, clipped, and applied only if finite."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.config import StageConfig
+from rlhf.engine.machine import Machine
+from rlhf.errors import UserError
+
+BUCKET = 1 << 25  # gradient elements in one collective
+MAX_SKIPPED = 10  # steps in a row
+
+
+@dataclass(frozen=True)
+class Part:
+    """Weights that share a rate, a schedule and a clipping norm."""
+
+    parameters: list[nn.Parameter]
+    rate: float
+    steps: int
+
+
+def rate_factor(step: int, steps: int, config: StageConfig) -> float:
+    """The share of the peak rate at a step. No step, first or last, is wasted at 0."""
+    warmup = int(config.warmup * steps)
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    done = (min(step, steps - 1) - warmup) / max(steps - warmup, 1)
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+
+
+class Optimizer:
+    """Losses must already be divided by the whole step's count over all ranks, since gradients are only added up."""
+
+    def __init__(self, machine: Machine, config: StageConfig, parts: Mapping[str, Part]) -> None:
+        self.machine, self.config, self.parts = machine, config, parts
+        self.parameters = [parameter for part in parts.values() for parameter in part.parameters]
+        self.adam = torch.optim.AdamW(
+            [
+                {"params": [p for p in part.parameters if (p.ndim > 1) == matrix], "weight_decay": decay, "part": name}
+                for name, part in parts.items()
+                for matrix, decay in ((True, config.weight_decay), (False, 0.0))
+            ],
+            fused=True,
+        )
+        self.taken = dict.fromkeys(parts, 0)
+        self.skipped = 0
+
+    def step(self, names: Collection[str] | None = None) -> dict[str, float]:
+        """Step these parts, or all. The first part's figures are `grad_norm` and `learning_rate`; others' are named."""
+        parts = {name: part for name, part in self.parts.items() if names is None or name in names}
+        self._sum_over_ranks([parameter for part in parts.values() for parameter in part.parameters])
+        figures, rates = {}, {}
+        for name, part in parts.items():
+            prefix = "" if name == next(iter(self.parts)) else f"{name}_"
+            norm = nn.utils.clip_grad_norm_(part.parameters, self.config.max_grad_norm, foreach=True)
+            rates[name] = part.rate * rate_factor(self.taken[name], part.steps, self.config)
+            figures |= {f"{prefix}grad_norm": norm.item(), f"{prefix}learning_rate": rates[name]}
+            self.taken[name] += 1
+        # Every rank has the same sums, so all take this decision alike.
+        finite = all(map(math.isfinite, figures.values()))
+        if finite:
+            for group in self.adam.param_groups:
+                group["lr"] = rates.get(group["part"], 0.0)
+            self.adam.step()
+        self.adam.zero_grad()
+        self.skipped = 0 if finite else self.skipped + 1
+        if self.skipped >= MAX_SKIPPED:
+            raise UserError(f"{MAX_SKIPPED} steps in a row had non-finite gradients; lower learning_rate, or use fp32.")
+        return figures | {"skipped": float(not finite)}
+
+    def _sum_over_ranks(self, parameters: list[nn.Parameter]) -> None:
+        buckets: list[list[Tensor]] = []
+        size = BUCKET
+        for parameter in parameters:
+            if parameter.grad is None:  # this rank had no rows, or the layer was not reached
+                parameter.grad = torch.zeros_like(parameter)
+            if size >= BUCKET:
+                buckets.append([])
+                size = 0
+            buckets[-1].append(parameter.grad)
+            size += parameter.numel()
+        for bucket in buckets if self.machine.ranks > 1 else []:
+            sums = self.machine.total(torch.cat([gradient.flatten() for gradient in bucket]))
+            for gradient, total in zip(bucket, sums.split([gradient.numel() for gradient in bucket]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+    def state(self) -> dict[str, Tensor]:
+        """The trained weights and all that their next step depends on."""
+        tensors = {"counts": torch.tensor([self.skipped, *self.taken.values()])}
+        for at, parameter in enumerate(self.parameters):
+            for name, value in {"weight": parameter, **self.adam.state.get(parameter, {})}.items():
+                tensors[f"{at}.{name}"] = value.detach().contiguous()
+        return tensors
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.skipped, *taken = tensors["counts"].tolist()
+        self.taken = dict(zip(self.parts, taken, strict=True))
+        for at, parameter in enumerate(self.parameters):
+            parameter.copy_(tensors[f"{at}.weight"])
+            if f"{at}.step" in tensors:
+                names = ("step", "exp_avg", "exp_avg_sq")
+                self.adam.state[parameter] = {n: tensors[f"{at}.{n}"].to(parameter.device, copy=True) for n in names}

@@ -1,0 +1,126 @@
+"""Sampling replies from exactly the distribution that the trainers score: a temperature, and nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf.data.encoding import Passage
+from rlhf.engine.attention import TreeAttention
+from rlhf.engine.cache import Cache
+from rlhf.engine.layout import cut, pack
+from rlhf.engine.policy import Policy
+from rlhf.models.folders import quietly
+
+CACHE_TO_BUDGET = 16  # a cached token takes far less memory than a trained one
+
+
+@dataclass(frozen=True)
+class Sample:
+    passage: Passage  # the prompt and the reply, with its stop token if it has one
+    text: str
+    log_probs: np.ndarray  # of the reply's tokens, as drawn
+    finished: bool
+
+
+@torch.no_grad()
+def sample(
+    policy: Policy,
+    prompts: Sequence[list[int]],
+    keys: Sequence[Sequence[int]],
+    samples: int,
+    max_new_tokens: int,
+    temperature: float = 1.0,
+) -> list[Sample]:
+    """`samples` replies to each prompt in turn. A reply's luck depends only on its prompt's key and its number."""
+    decode = _decode if policy.packed else _generate
+    longest = max(map(len, prompts), default=0)
+    cached = longest + samples * max_new_tokens if policy.packed else samples * (longest + max_new_tokens)
+    size = max(1, CACHE_TO_BUDGET * policy.budget // cached)
+    results = []
+    for start in range(0, len(prompts), size):
+        batch = prompts[start : start + size]
+        luck = [np.random.default_rng([*key, n]) for key in keys[start : start + size] for n in range(samples)]
+        draws = Draws(np.stack([each.random(max_new_tokens, np.float32) for each in luck]), policy.machine.device)
+        with policy.machine.autocast():
+            decode(policy, batch, samples, draws, temperature)
+        for row, (tokens, log_probs) in enumerate(zip(draws.tokens.tolist(), draws.log_probs.cpu(), strict=True)):
+            results.append(_sample_of(policy, batch[row // samples], tokens, log_probs.numpy()))
+    return results
+
+
+class Draws:
+    """Turns uniform numbers [B, T] into tokens, by the inverse of the distribution function."""
+
+    def __init__(self, uniforms: np.ndarray, device: torch.device) -> None:
+        self.uniforms = torch.as_tensor(uniforms, device=device)
+        self.tokens = torch.zeros_like(self.uniforms, dtype=torch.long)
+        self.log_probs = torch.zeros_like(self.uniforms)
+        self.steps = uniforms.shape[1]
+
+    def draw(self, logits: Tensor, rows: Tensor, step: int) -> Tensor:
+        logits = logits - logits.amax(1, keepdim=True)
+        cumulative = logits.exp().cumsum_(1)
+        total = cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, self.uniforms[rows, step, None] * total, right=True)
+        tokens.clamp_(max=logits.shape[1] - 1)
+        self.tokens[rows, step] = tokens[:, 0]
+        self.log_probs[rows, step] = (logits.gather(1, tokens) - total.log())[:, 0]
+        return tokens[:, 0]
+
+
+def _decode(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, temperature: float) -> None:
+    cache = Cache(policy.tensor([len(prompt) for prompt in prompts]), samples)
+    hidden = _prefill(policy, prompts, cache).repeat_interleave(samples, 0)
+    vocabulary, stop_ids = policy.vocabulary(temperature), policy.tensor(policy.stop_ids)
+    rows = policy.tensor(range(len(hidden)))
+    for step in range(draws.steps):
+        tokens = draws.draw(vocabulary.logits(hidden), rows, step)
+        live = torch.isin(tokens, stop_ids, invert=True).nonzero()[:, 0]
+        if not len(live) or step == draws.steps - 1:
+            break
+        positions = cache.advance(live if len(live) < len(rows) else None, draws.steps - 1 - step)
+        rows = rows[live]
+        hidden = policy.run_row(tokens[live], positions, cache)
+
+
+def _prefill(policy: Policy, prompts: Sequence[list[int]], cache: Cache) -> Tensor:
+    """Run each prompt once, into the cache; return the hidden states at their last tokens."""
+    arrays, longest, last = [np.array(prompt) for prompt in prompts], max(map(len, prompts)), []
+    for batch in cut([[array] for array in arrays], policy.budget, packed=True):
+        layout = pack([arrays[at] for at in batch])
+        places = policy.tensor(np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in layout.paths]))
+        attend = cache.filling(TreeAttention(layout, policy.machine.device), slice(batch[0], batch[-1] + 1), places)
+        last.append(policy.run_row(policy.tensor(layout.ids), policy.tensor(layout.positions), attend)[places[:, -1]])
+    return torch.cat(last)
+
+
+def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, temperature: float) -> None:
+    """The same draws through transformers' own loop, which is left to pick the one token that is allowed."""
+    tensors = [policy.tensor(prompt) for prompt in prompts for _ in range(samples)]
+    ids = pad_sequence(tensors, batch_first=True, padding_side="left")
+    mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True, padding_side="left")
+    rows = policy.tensor(range(len(ids)))
+
+    def choose(so_far: Tensor, logits: Tensor) -> Tensor:
+        tokens = draws.draw(logits.float() / temperature, rows, so_far.shape[1] - ids.shape[1])
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    with quietly():
+        policy.core.generate(
+            input_ids=ids, attention_mask=mask, max_new_tokens=draws.steps, do_sample=False, logits_processor=[choose]
+        )
+
+
+def _sample_of(policy: Policy, prompt: list[int], tokens: list[int], log_probs: np.ndarray) -> Sample:
+    words = next((at for at, token in enumerate(tokens) if token in policy.stop_ids), len(tokens))
+    tokenizer, reply = policy.encoder.tokenizer, tokens[: words + 1]
+    # After the prompt's last tokens, because some tokenizers drop the space that opens a text.
+    before, whole = (
+        tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for ids in (prompt[-4:], prompt[-4:] + tokens[:words])
+    )
+    return Sample(Passage.of_reply(prompt, reply), whole[len(before) :], log_probs[: len(reply)], words < len(tokens))

@@ -1,0 +1,50 @@
+"""A classifier as the trainers see it: its outputs at each position read."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.config import SharedConfig
+from rlhf.data.encoding import Passage
+from rlhf.engine.machine import Machine
+from rlhf.engine.network import Network
+from rlhf.models.loading import load_classifier
+
+
+class Scorer(Network):
+    """A decoder's head is applied at the positions read, never at one guessed from padding ids.
+
+    An encoder gives one output for a whole passage.
+    """
+
+    def __init__(self, name: str, machine: Machine, config: SharedConfig, *, train: bool) -> None:
+        loaded = load_classifier(name, machine.device, machine.dtype, config if train else None)
+        super().__init__(loaded, machine, config.micro_batch_tokens)
+        self.is_decoder = hasattr(self.core, "score")
+        for head in filter(None, (getattr(self.core, part, None) for part in ("score", "classifier"))):
+            head.forward = _in_fp32(head.float().forward)
+
+    def __call__(self, passages: Sequence[Passage]) -> Tensor:
+        """[N, outputs], in fp32."""
+        if self.is_decoder:
+            return self.core.score(self.hidden(passages))
+        inputs, _ = self.padded(passages, self.core.config.pad_token_id or 0)
+        with self.machine.autocast():
+            return self.core(**inputs).logits.float()
+
+    @property
+    def head(self) -> nn.Linear:
+        """A decoder's score layer, inside peft's wrapper if it has one."""
+        score = self.core.score
+        return score.modules_to_save["default"] if hasattr(score, "modules_to_save") else score
+
+
+def _in_fp32(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """In bf16, close scores would round to ties."""
+
+    def precise(hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return forward(hidden.float())
+
+    return precise

@@ -1,0 +1,161 @@
+"""A stage's folder: whose it is, how far it has come, and what it produced."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlhf.engine.machine import Machine
+from rlhf.errors import UserError
+
+FORMAT = 1
+INPUTS = "inputs"  # where models that were passed in loaded are kept
+# Settings that change how a stage runs, and not what it learns.
+HARMLESS = ("save_every", "micro_batch_tokens", "activation_checkpointing", "require_useful_reward")
+
+
+def digest(rows: Iterable[Any]) -> str:
+    hasher = hashlib.sha256()
+    for row in rows:
+        hasher.update(ascii(row).encode())
+    return hasher.hexdigest()[:16]
+
+
+def strict(value: Any) -> Any:
+    """The value with null for NaN and infinity, which JSON does not have."""
+    if isinstance(value, Mapping):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def replace_file(path: Path, write: Callable[[Path], object]) -> None:
+    """Leave the old file or the whole new one, whenever the process dies."""
+    draft = path.with_suffix(".partial")
+    write(draft)
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _write_json(path: Path, value: Any) -> None:
+    replace_file(path, lambda draft: draft.write_text(json.dumps(strict(value), indent=2) + "\n"))
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+class Stage:
+    """Only the first rank writes. Every rank reads, so several machines need a folder that they share."""
+
+    def __init__(self, name: str, folder: Path, machine: Machine) -> None:
+        self.name, self.folder, self.machine = name, folder, machine
+        self.model = folder / "model"
+        self.checkpoint = folder / "checkpoint.safetensors"
+
+    @contextmanager
+    def claimed(self, settings: dict[str, Any], inputs: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder, which must be new or belong to a run of the same settings and inputs."""
+        fingerprint = json.loads(json.dumps({"config": settings, "inputs": inputs}))
+        with ExitStack() as held:
+            self.machine.once(lambda: self._claim(held, fingerprint))
+            yield
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.folder / ".lock", blocking=False)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"another run is writing to {self.folder}; wait for it or choose another output.") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.folder}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _claim(self, held: ExitStack, fingerprint: dict[str, Any]) -> None:
+        path = self.folder / "settings.json"
+        if not path.exists() and {p.name for p in self.folder.glob("*")} - {".lock", "settings.partial", INPUTS}:
+            raise UserError(f"{self.folder} holds files that are not a run's; choose another output.")
+        held.enter_context(self.locked())
+        if path.exists() and self.settings().get("stage") != self.name:
+            raise UserError(f"{self.folder} does not hold a {self.name} stage; choose another output.")
+        # A stage that failed before its first step has nothing to mix with.
+        if not path.exists() or not (self.finished or self.checkpoint.exists() or self._has_rows()):
+            _write_json(path, {"format": FORMAT, "stage": self.name, **fingerprint})
+        elif changes := self._changes(self.settings(), fingerprint):
+            raise UserError(
+                f"{self.folder} holds a different run: {'; '.join(changes)}.\nChoose another output, or add "
+                f"`--from {self.name}` to the command to set this stage and the later ones aside and redo them."
+            )
+
+    def _has_rows(self) -> bool:
+        metrics = self.folder / "metrics.jsonl"
+        return metrics.exists() and metrics.stat().st_size > 0
+
+    def _changes(self, stored: dict[str, Any], fingerprint: dict[str, Any]) -> list[str]:
+        if stored.get("format", 0) > FORMAT:
+            raise UserError(f"{self.folder} was written by a newer release of rlhf; upgrade to go on with it.")
+        # A setting that the stored run does not know came with a later release, and is no change.
+        settings = [
+            f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"
+            for key, now in fingerprint["config"].items()
+            if key not in HARMLESS and (before := stored["config"].get(key, now)) != now
+        ]
+        inputs = [key for key, now in fingerprint["inputs"].items() if stored["inputs"].get(key, now) != now]
+        return settings + [f"the {key} changed" for key in inputs]
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "summary.json").exists()
+
+    def settings(self) -> dict[str, Any]:
+        return _read_json(self.folder / "settings.json")
+
+    def summary(self) -> dict[str, Any]:
+        return _read_json(self.folder / "summary.json")
+
+    def append(self, file: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        if self.machine.rank == 0:
+            with (self.folder / file).open("a", encoding="utf-8") as log:
+                log.writelines(json.dumps(strict(row), ensure_ascii=False) + "\n" for row in rows)
+
+    def log_sizes(self) -> dict[str, int]:
+        return {path.name: path.stat().st_size for path in self.folder.glob("*.jsonl")}
+
+    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
+        """Take back the rows of steps that will be run again."""
+        for name in ("metrics.jsonl", "samples.jsonl", "held_out.jsonl"):
+            if (path := self.folder / name).exists():
+                os.truncate(path, min(sizes.get(name, 0), path.stat().st_size))
+
+    def save_model(self, write: Callable[[Path], None]) -> None:
+        def save() -> None:
+            shutil.rmtree(self.model, ignore_errors=True)  # left by a run that died before its summary
+            write(self.model)
+
+        self.machine.once(save)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """The summary marks the stage as finished, so it is written last."""
+
+        def write() -> None:
+            _write_json(self.folder / "summary.json", summary)
+            self.checkpoint.unlink(missing_ok=True)
+
+        self.machine.once(write)

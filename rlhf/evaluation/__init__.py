@@ -1,0 +1,1 @@
+"""Held-out figures, each with its interval."""

@@ -1,0 +1,105 @@
+"""How well a reward model's scores agree with held-out votes, and the temperature that makes them probabilities."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import expit
+
+from rlhf.evaluation.intervals import credit, mean_interval, share_interval
+from rlhf.objectives.preference import Win
+
+BINS = np.linspace(0.5, 1, 6)
+TEMPERATURES = (0.1, 100.0)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Each two replies that were compared, with the votes on them merged."""
+
+    prompts: np.ndarray  # the split key of each pair's prompt
+    scores: np.ndarray  # the first reply's less the second's
+    lengths: np.ndarray  # the same, in characters
+    shares: np.ndarray  # of the votes, for the first
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, contests: Iterable[tuple[int, Sequence[str], Sequence[float], Sequence[Win]]]) -> "Pairs":
+        """From each contest's prompt key, replies, scores and wins."""
+        prompts, rows = [], []
+        for prompt, replies, scores, wins in contests:
+            votes: dict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
+            for winner, loser, weight, _ in wins:
+                votes[min(winner, loser), max(winner, loser)][winner > loser] += weight
+            for (a, b), (first, second) in votes.items():
+                prompts.append(prompt)
+                total = first + second
+                rows.append((scores[a] - scores[b], len(replies[a]) - len(replies[b]), first / total, total))
+        return cls(np.array(prompts, dtype=np.uint64), *np.array(rows, dtype=float).reshape(-1, 4).T)
+
+    def scaled(self, temperature: float) -> "Pairs":
+        return replace(self, scores=self.scores / temperature)
+
+    @property
+    def decided(self) -> np.ndarray:
+        return ~np.isclose(self.shares, 0.5)
+
+    def right(self, differences: np.ndarray) -> np.ndarray:
+        """Credit on each pair that has a winner, for a rule that prefers the first reply by these differences."""
+        return credit(differences * np.sign(self.shares - 0.5))[self.decided]
+
+    def log_loss(self) -> float:
+        losses = self.shares * np.logaddexp(0, -self.scores) + (1 - self.shares) * np.logaddexp(0, self.scores)
+        return float(np.average(losses, weights=self.weights))
+
+
+def fitted_temperature(pairs: Pairs) -> float:
+    """The temperature of least log loss. Platt's smoothed targets keep it finite when every pair is right."""
+    if not len(pairs.scores):
+        return 1.0
+    doubt = 1 / (len(pairs.scores) + 2)
+    smoothed = replace(pairs, shares=pairs.shares * (1 - 2 * doubt) + doubt)
+    best = minimize_scalar(lambda x: smoothed.scaled(np.exp(x)).log_loss(), bounds=np.log(TEMPERATURES))
+    return float(np.exp(best.x))
+
+
+def longer_wins(pairs: Pairs) -> bool:
+    return bool((pairs.right(pairs.lengths) - 0.5).sum() >= 0)
+
+
+def accuracy(pairs: Pairs, longer: bool) -> dict[str, Any]:
+    """Accuracy on the pairs that have a winner, beside the rule that the longer (or shorter) reply wins."""
+    if not pairs.decided.any():
+        return {"pairs": 0}
+    prompts = pairs.prompts[pairs.decided].tolist()
+    right, by_length = pairs.right(pairs.scores), pairs.right(pairs.lengths if longer else -pairs.lengths)
+    share, lead = share_interval(right, prompts), mean_interval(right - by_length, prompts)
+    return {
+        "pairs": len(right),
+        "accuracy": share.mean,
+        "low": share.low,
+        "high": share.high,
+        "tie_rate": float(np.mean(right == 0.5)),
+        "length_rule": "longer" if longer else "shorter",
+        "length_baseline": float(by_length.mean()),
+        "lead_low": max(lead.low, -1.0),
+        "lead_high": min(lead.high, 1.0),
+        "log_loss": pairs.log_loss(),
+        **_calibration(pairs),
+    }
+
+
+def _calibration(pairs: Pairs) -> dict[str, Any]:
+    """In bins of confidence, how sure the model was of its favourite and what share of the votes that got."""
+    confidence = expit(np.abs(pairs.scores))
+    observed = 0.5 + np.sign(pairs.scores) * (pairs.shares - 0.5)
+    place = np.digitize(confidence, BINS[1:-1])
+    bins = [
+        {"confidence": float(confidence[at].mean()), "observed": float(observed[at].mean()), "pairs": int(at.sum())}
+        for at in (place == each for each in np.unique(place))
+    ]
+    error = sum(abs(row["confidence"] - row["observed"]) * row["pairs"] for row in bins) / len(place)
+    return {"calibration_error": error, "calibration": bins}

@@ -1,0 +1,1 @@
+"""Finding, loading and saving models, their adapters and their tokenizers."""

@@ -1,0 +1,109 @@
+"""What a model's name or folder holds, found without loading its weights."""
+
+import hashlib
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig
+from transformers.utils import cached_file, logging
+
+from rlhf.errors import UserError
+
+NOTES = "rlhf.json"
+FORMAT = 1
+SAMPLES_A_FILE, SAMPLE_BYTES = 256, 1 << 16
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without the libraries' reports and bars. What matters in them, such as missing weights, is checked here."""
+    verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
+    logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(bars)
+
+
+def _no_bar(factory: Any, args: tuple, kwargs: dict) -> Any:
+    return factory(*args, **{**kwargs, "disable": True})
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Report a model that cannot be read as the user's mistake."""
+    try:
+        with quietly():
+            yield
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(
+            f"cannot load the model {name}: {cause}\nA model is a Hub name or a folder, with safetensors weights."
+        ) from error
+
+
+def resolve(model: str | os.PathLike) -> str:
+    """A Hub name as it is, a folder in full, and a stage's folder as the model inside it."""
+    path = Path(model).expanduser()
+    if (path / "settings.json").is_file():
+        if not (path / "summary.json").is_file():
+            raise UserError(f"the stage in {path} has not finished; run it again to finish it.")
+        path /= "model"
+    return str(path.resolve()) if path.is_dir() or path.is_absolute() else os.fspath(model)
+
+
+def find_file(name: str, file: str) -> Path | None:
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise UserError(f"there is no model folder {name}.")
+    with reading(name):
+        found = cached_file(
+            name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+    return Path(found) if found else None
+
+
+def read_json(name: str, file: str) -> dict[str, Any]:
+    path = find_file(name, file)
+    with reading(name):
+        return json.loads(path.read_bytes()) if path else {}
+
+
+def read_notes(name: str) -> dict[str, Any]:
+    """What this package recorded beside a model that it trained; nothing for any other model."""
+    notes = read_json(name, NOTES)
+    if notes.get("format", FORMAT) > FORMAT:
+        raise UserError(f"{name} was written by a newer release of rlhf; upgrade to read it.")
+    return notes
+
+
+def base_of(name: str) -> str:
+    """The model that an adapter sits on, or the name itself for a whole model."""
+    return read_json(name, "adapter_config.json").get("base_model_name_or_path") or name
+
+
+def read_config(name: str) -> Any:
+    with reading(name):
+        return AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
+
+
+def identity(name: str) -> str:
+    """A Hub model's name, or a digest of a folder that survives a move. Large files are sampled."""
+    if not Path(name).is_dir():
+        return name
+    digest = hashlib.sha256()
+    for path in sorted(Path(name).iterdir()):
+        if path.suffix in (".safetensors", ".json", ".jinja"):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_A_FILE)):
+                    file.seek(start)
+                    digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

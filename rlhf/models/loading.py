@@ -1,0 +1,160 @@
+"""Loading a policy or a classifier, frozen or to train.
+
+Every role (policy, reference, reward model, critic) is a model of its own with at most one adapter. Frozen tensors
+that are equal share their memory, so under LoRA all four hold one copy of the base weights and nothing is switched.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rlhf.config import SharedConfig
+from rlhf.errors import UserError
+from rlhf.models.adapters import adapter_weights, fuse_adapter, new_adapter, saved_adapter
+from rlhf.models.folders import base_of, read_config, read_json, read_notes, reading
+
+_frozen: WeakValueDictionary[tuple, nn.Parameter] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any  # what is saved: a peft model, or `core` itself
+    core: Any  # the transformers model, with any adapter inside its layers
+    base_digest: str
+
+
+def load_policy(
+    name: str, device: torch.device, dtype: torch.dtype, train: SharedConfig | None = None, end_id: int | None = None
+) -> Loaded:
+    """A causal language model, frozen unless `train` says how to train it."""
+    if read_json(name, "adapter_config.json").get("task_type") == "SEQ_CLS" or "calibration" in read_notes(name):
+        raise UserError(f"{name} is a reward model or classifier, and a language model is needed here.")
+    core, missing = _pretrained(AutoModelForCausalLM, base_of(name), dtype, train)
+    if missing:
+        raise UserError(f"{name} is not a causal language model: it has no weights for {', '.join(missing[:3])}.")
+    if getattr(core.config, "is_decoder", None) is False and hasattr(core.config, "type_vocab_size"):
+        raise UserError(f"{name} is an encoder: it can be a reward model, but it cannot write replies.")
+    return _prepared(name, core, [], missing, device, train, end_id)
+
+
+def load_classifier(name: str, device: torch.device, dtype: torch.dtype, train: SharedConfig | None = None) -> Loaded:
+    """A sequence classifier. One to train has one output, and gets a new head if it lacks one."""
+    base = base_of(name)
+    outputs = 1 if train else classifier_outputs(name) if base != name else None
+    options = {"num_labels": outputs, "ignore_mismatched_sizes": True} if outputs else {}
+    core, missing = _pretrained(AutoModelForSequenceClassification, base, dtype, train, **options)
+    if missing and not train and base == name:
+        raise UserError(
+            f"{name} is not a reward model or classifier: it has no weights for {', '.join(missing[:3])}, "
+            "so its scores would be random. Train one with `rlhf reward`."
+        )
+    if "score.weight" in missing:
+        nn.init.zeros_(core.score.weight)
+    heads = {child for child, module in core.named_children() if module is not core.base_model and _weighted(module)}
+    heads |= {key.rpartition(".")[0] for key in missing if key.partition(".")[0] not in heads}
+    return _prepared(name, core, sorted(heads), missing, device, train, None)
+
+
+def _weighted(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def classifier_outputs(name: str) -> int:
+    """How many numbers a classifier gives. A language model is refused: it would load, with a random head."""
+    if base_of(name) == name:
+        config = read_config(name)
+        if config.architectures and not any(kind.endswith("SequenceClassification") for kind in config.architectures):
+            raise UserError(
+                f"{name} is a {config.architectures[0]}, not a reward model or classifier, so its scores would be "
+                "random. Train one with `rlhf reward`."
+            )
+        return config.num_labels
+    endings = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
+    for key, weight in adapter_weights(name).items():
+        if key.endswith(endings):
+            return len(weight)
+    raise UserError(f"the adapter {name} has no score head, so it is no reward model. Train one with `rlhf reward`.")
+
+
+def _pretrained(
+    kind: Any, name: str, dtype: torch.dtype, train: SharedConfig | None, **options: Any
+) -> tuple[Any, list[str]]:
+    with reading(name):
+        core, report = kind.from_pretrained(
+            name,
+            dtype=torch.float32 if train and not train.lora else dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **options,
+        )
+    return core, sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+
+
+def _prepared(
+    name: str,
+    core: Any,
+    heads: list[str],
+    missing: list[str],
+    device: torch.device,
+    train: SharedConfig | None,
+    end_id: int | None,
+) -> Loaded:
+    model, digest = core, _digest(core, missing)
+    with reading(name):
+        if (base := base_of(name)) != name:
+            if read_notes(name).get("base_digest", digest) != digest:
+                raise UserError(f"the adapter {name} was trained on other weights than those now in {base}.")
+            model = saved_adapter(core, name, heads, new_head=train is not None)
+            if train and not train.lora:
+                model = core = model.merge_and_unload().requires_grad_(True)
+        elif train and train.lora:
+            model = new_adapter(core, train.lora, heads, end_id)
+    if not train:
+        model.requires_grad_(False)
+    fuse_adapter(core)
+    _place(core, device)
+    # Always in eval mode: with dropout, PPO's ratio would not be 1 before an update.
+    model.eval()
+    if train and train.activation_checkpointing:
+        _checkpoint_layers(core, name)
+    return Loaded(model, core, digest)
+
+
+def _digest(core: Any, missing: list[str]) -> str:
+    """Tells one backbone's weights from another's, whatever head and precision they were loaded with."""
+    digest = hashlib.sha256()
+    for key, weight in core.base_model.named_parameters(core.base_model_prefix):
+        if weight.ndim > 1 and key not in missing:
+            sample = weight.detach().flatten()[:: weight.numel() // 251 + 1]
+            digest.update(sample.bfloat16().float().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _place(core: Any, device: torch.device) -> None:
+    """Move to the device a tensor at a time, taking over the memory of any frozen twin that is there."""
+    for key, parameter in core.named_parameters():
+        parameter.data = parameter.data.to(device)
+        if not parameter.requires_grad:
+            slot = (core.name_or_path, key.replace(".base_layer", ""), parameter.dtype, parameter.device)
+            twin = _frozen.setdefault(slot, parameter)
+            if twin is not parameter and not twin.requires_grad and torch.equal(twin, parameter):
+                parameter.data = twin.data
+    core.to(device)
+
+
+def _checkpoint_layers(core: Any, name: str) -> None:
+    """transformers' own switch acts only in train mode, which would bring dropout back."""
+    layers = [module for module in core.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(f"{name} does not support activation_checkpointing; set it to false.")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

@@ -1,0 +1,95 @@
+"""Writing models as plain transformers or peft folders."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+import transformers
+from peft import PeftModel, get_base_model_state_dict
+
+from rlhf.errors import UserError
+from rlhf.models.folders import FORMAT, NOTES, identity, quietly, reading, resolve
+from rlhf.models.loading import Loaded
+from rlhf.models.tokenizers import load_tokenizer
+
+# A Hub name, a model's or a stage's folder, or a loaded transformers or peft model.
+Model: TypeAlias = str | os.PathLike | torch.nn.Module
+
+
+def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> None:
+    with quietly():
+        if isinstance(loaded.model, PeftModel):
+            _save_adapter(loaded.model, folder, loaded.core.name_or_path)
+            notes["base_digest"] = loaded.base_digest
+        else:
+            loaded.model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    (folder / NOTES).write_text(json.dumps({"format": FORMAT, **notes}, indent=2) + "\n")
+
+
+def _save_adapter(model: Any, folder: Path, base: str) -> None:
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+    path = folder / "adapter_config.json"
+    config = json.loads(path.read_bytes()) | {"base_model_name_or_path": base}
+    if isinstance(config.get("target_modules"), list):
+        config["target_modules"].sort()  # peft writes a set, in an order that differs between processes
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
+    """A name or folder to load `model` from, as often as its roles need. The caller's own object is never changed.
+
+    Loaded weights that are not those of the model's name are written under `inputs`: an adapter needs a base on disk.
+    """
+    if isinstance(model, str | os.PathLike):
+        return resolve(model)
+    adapted = isinstance(model, PeftModel)
+    core: Any = model.get_base_model() if adapted else model  # type: ignore[operator]
+    if not isinstance(core, transformers.PreTrainedModel) or getattr(core, "is_quantized", False):
+        raise UserError("a model must be a Hub name, a folder, or an unquantised transformers or peft model.")
+    if not (tokenizer or core.name_or_path):
+        raise UserError("this model was not loaded from a name or folder, so pass its tokenizer as `tokenizer=`.")
+    weights = get_base_model_state_dict(model) if adapted else core.state_dict()
+    tokenizer = load_tokenizer(tokenizer or core.name_or_path)
+    if _is_as_named(core, weights):
+        base = resolve(core.name_or_path)
+    else:
+        base = _kept(lambda folder: core.save_pretrained(folder, state_dict=weights), tokenizer, inputs)
+    if not adapted:
+        return base
+    if list(model.peft_config) != ["default"]:  # type: ignore[arg-type]
+        raise UserError("a peft model must have one adapter, named default. Save the one you mean and give its folder.")
+    return _kept(lambda folder: _save_adapter(model, folder, base), tokenizer, inputs)
+
+
+def _is_as_named(core: Any, weights: dict[str, torch.Tensor]) -> bool:
+    if not core.name_or_path or getattr(core, "_hf_peft_config_loaded", False):
+        return False
+    try:
+        with reading(core.name_or_path):
+            named = type(core).from_pretrained(core.name_or_path, dtype=core.dtype, use_safetensors=True).state_dict()
+    except UserError:
+        return False
+    return named.keys() == weights.keys() and all(torch.equal(named[key], weights[key].cpu()) for key in named)
+
+
+def _kept(save: Any, tokenizer: Any, inputs: Path) -> str:
+    """Folders are named by their content, so every rank and every rerun arrives at the same one."""
+    inputs.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=inputs))
+    with quietly():
+        save(draft)
+        tokenizer.save_pretrained(draft)
+    folder = inputs / identity(str(draft))
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+        shutil.rmtree(draft)
+    return str(folder.resolve())

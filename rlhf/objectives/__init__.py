@@ -1,0 +1,1 @@
+"""Pure tensor maths. Shapes: B replies, T reply tokens, N tokens of a flat batch, W wins."""

@@ -1,0 +1,56 @@
+"""Python functions as rewards, given directly or named in a recipe."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from rlhf.data.records import Prompt
+from rlhf.errors import UserError
+
+RewardFunction: TypeAlias = Callable[[list[Prompt], list[str]], Sequence[float]]
+
+
+def load_function(reference: str) -> RewardFunction:
+    """The function that FILE.py:NAME or MODULE:NAME refers to."""
+    place, _, name = reference.rpartition(":")
+    if not place or not name.isidentifier():
+        raise UserError(f"a reward function is named as FILE.py:NAME or MODULE:NAME, not {reference!r}.")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise UserError(f"the reward function's file {place} does not exist.")
+    try:
+        module = _run_file(Path(place).resolve()) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise UserError(f"cannot import {place}: {type(error).__name__}: {error}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise UserError(f"{place} has no function {name}.")
+    return function
+
+
+def _run_file(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"rlhf_reward_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import the files beside it
+    spec.loader.exec_module(module)
+    return module
+
+
+def check_signature(function: Any, name: str) -> None:
+    try:
+        inspect.signature(function).bind([], [])
+    except TypeError as error:
+        raise UserError(f"the reward {name} must be callable as {name}(prompts, replies): {error}.") from error
+
+
+def source_of(function: Any) -> str:
+    """What is compared to tell whether a function has changed between runs: its text, where Python has that."""
+    named = function if inspect.isroutine(function) else type(function)
+    try:
+        return inspect.getsource(named)
+    except (OSError, TypeError):
+        return named.__qualname__

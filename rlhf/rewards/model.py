@@ -1,0 +1,132 @@
+"""A reward model or classifier that scores replies as text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.config import SharedConfig
+from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.records import Prompt
+from rlhf.data.scoring import scoring_passages
+from rlhf.engine.machine import Machine
+from rlhf.engine.scorer import Scorer
+from rlhf.errors import UserError
+from rlhf.models.folders import base_of, read_config, read_notes
+from rlhf.models.loading import classifier_outputs
+from rlhf.models.saving import Model, by_name
+from rlhf.models.tokenizers import load_tokenizer, position_limit
+
+ELO_PER_NAT = 400 / math.log(10)
+LONGEST = 8192  # tokens read by a model that was not trained here, unless its own limit is lower
+
+
+class RewardModel:
+    """Scores replies: `RewardModel("runs/x/reward")(prompts, replies)`. The weights load at the first score.
+
+    A model trained here is calibrated: the sigmoid of a score difference is a win probability, and 0 is a typical
+    reply. For a classifier, the score is the probability of `label`, or its log-odds with `logit`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        label: str | None = None,
+        logit: bool = False,
+        reply_only: bool | None = None,
+        tokenizer: Any = None,
+        config: SharedConfig | None = None,
+    ) -> None:
+        self._inputs = None if isinstance(model, str | Path) else TemporaryDirectory()
+        self.name = by_name(model, tokenizer, Path(self._inputs.name if self._inputs else ""))
+        self.label, self.logit, self.reply_only = label, logit, reply_only
+        self.config = config or SharedConfig()
+        self.notes = read_notes(self.name)
+        self.column = _column(self.name, label)
+        calibration = self.notes.get("calibration", {})
+        self.temperature: float = calibration.get("temperature", 1.0)
+        self.offset: float = calibration.get("offset", 0.0)
+        tokenizer = load_tokenizer(tokenizer or self.name)
+        limit = min(self.notes.get("max_length", LONGEST), position_limit(self.name, tokenizer))
+        self.encoder = Encoder(tokenizer, limit)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.name, Machine(self.config.precision), self.config, train=False)
+
+    def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[float]:
+        """A prompt is a list of messages or a string: a question, if the model was trained on chat, else raw text."""
+        outputs = self.scorer.each(self.scorer, self.passages(prompts, replies))
+        return self.scores(torch.cat(outputs)).tolist() if outputs else []
+
+    def win_probability(self, prompt: Prompt, first: str, second: str) -> float:
+        """The chance that people prefer `first`."""
+        return torch.tensor(self([prompt, prompt], [second, first])).diff().sigmoid().item()
+
+    def elo(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[float]:
+        """Scores as Elo points above a typical reply: 400 points are odds of ten to one."""
+        return [score * ELO_PER_NAT for score in self(prompts, replies)]
+
+    def passages(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[Passage]:
+        if isinstance(prompts, str) or isinstance(replies, str) or len(prompts) != len(replies):
+            raise UserError("a reward model takes a list of prompts and a list of as many replies.")
+        return [self._passage(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
+
+    def _passage(self, prompt: Prompt, reply: str) -> Passage:
+        if isinstance(prompt, str) and self.notes.get("chat"):
+            prompt = [{"role": "user", "content": prompt}]
+        if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
+            prompt = ""
+        (passage,), _ = scoring_passages(self.encoder, prompt, [reply])
+        if self.notes or not self.scorer.is_decoder:
+            return passage
+        # Another toolkit's decoder was trained where the stock head reads: at the last token that is not its pad.
+        unpadded = np.flatnonzero(passage.ids != self.scorer.core.config.get_text_config().pad_token_id)
+        return replace(passage, read=unpadded[-1:]) if len(unpadded) else passage
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """From the head's outputs [N, outputs] to scores [N]."""
+        chosen = outputs[:, self.column]
+        if self.label is None:
+            return (chosen - self.offset) / self.temperature
+        if outputs.shape[1] > 1 and self.scorer.core.config.problem_type != "multi_label_classification":
+            chosen = chosen - outputs[:, np.arange(outputs.shape[1]) != self.column].logsumexp(1)
+        return chosen if self.logit else chosen.sigmoid()
+
+    def with_states(
+        self, prompts: Sequence[Prompt], replies: Sequence[str], sampled: Sequence[Passage]
+    ) -> tuple[list[float], list[Tensor]]:
+        """Scores, and hidden states along the tokens as sampled. Packed, the two share nearly all their work."""
+        passages = [passage for pair in zip(self.passages(prompts, replies), sampled, strict=True) for passage in pair]
+        states = self.scorer.each(self.scorer.hidden, passages)
+        if not states:
+            return [], []
+        return self.scores(self.scorer.core.score(torch.cat(states[0::2]))).tolist(), states[1::2]
+
+    def reads_tokens_of(self, encoder: Encoder) -> bool:
+        """Whether this is a decoder with one score that can follow a policy's own token ids."""
+        same = self.encoder.tokenizer.get_vocab() == encoder.tokenizer.get_vocab()
+        room = position_limit(self.name, self.encoder.tokenizer) >= encoder.max_length
+        return self.label is None and same and room and self.scorer.is_decoder
+
+
+def _column(name: str, label: str | None) -> int:
+    """Which of the head's outputs is the score."""
+    outputs, config = classifier_outputs(name), read_config(name)
+    named = config.id2label if base_of(name) == name or config.num_labels == outputs else {}
+    labels = [named.get(at, f"LABEL_{at}") for at in range(outputs)]
+    if label is None and outputs == 1:
+        return 0
+    for spelling in (str, str.casefold):
+        if label is not None and spelling(label) in (spelled := [spelling(each) for each in labels]):
+            return spelled.index(spelling(label))
+    problem = f"has {outputs} outputs" if label is None else f"has no label {label!r}"
+    raise UserError(f"{name} {problem}; set `label` to one of {', '.join(labels[:30])}.")

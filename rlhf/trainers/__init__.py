@@ -1,0 +1,1 @@
+"""The stages. Each file reads as its algorithm; the engine does the rest."""

@@ -1,0 +1,140 @@
+"""What every trainer does around its algorithm: check the data, claim the folder, and hand back a result."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+
+from rlhf.config import StageConfig
+from rlhf.console import say
+from rlhf.data.read import Data
+from rlhf.data.rows import as_source
+from rlhf.data.splits import Splits, split_rows
+from rlhf.data.tally import Tally
+from rlhf.engine.machine import Machine
+from rlhf.engine.stage import INPUTS, Stage, digest
+from rlhf.errors import UserError
+from rlhf.models.folders import identity
+from rlhf.models.saving import Model, by_name
+from rlhf.models.tokenizers import load_encoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A finished stage. All but `model` is also in its summary.json."""
+
+    model: Path
+    seconds: float
+    data: dict[str, Any]  # rows read, kept, dropped and shortened, and each split's size
+
+    def describe(self) -> list[str]:
+        """The figures in words."""
+        raise NotImplementedError
+
+
+def with_chat(data: Data, chat: bool) -> Data:
+    return data if chat or not as_source(data).path else replace(as_source(data), chat=False)
+
+
+C = TypeVar("C", bound=StageConfig)
+R = TypeVar("R", bound=Result)
+Item = TypeVar("Item")
+
+
+class Trainer(ABC, Generic[C, Item, R]):
+    """Making a trainer reads and checks its data. Weights load only when it trains.
+
+    Args:
+        model: A Hub name, a model's or a stage's folder, or a loaded model, which is left unchanged.
+        data: A path, a `DataSource`, a list of dicts or a `datasets.Dataset`.
+        config: The stage's settings.
+        output: The stage's folder. Default: runs/<stage>.
+        eval_data: What the stage is judged on, in place of the run's test split.
+        tokenizer: A tokenizer or its name, for a model that does not come with one.
+        judged: `split_key`s of prompts that other stages are judged on, to keep out of training.
+        stand_in: A model of the same shape and tokenizer, to check the data with before `model` exists.
+    """
+
+    name: ClassVar[str]
+    config_type: type[C]
+    result_type: type[R]
+    read: Callable[[Data, Tally], Iterator[Any]]
+
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        config: C | None = None,
+        *,
+        output: str | os.PathLike | None = None,
+        eval_data: Data | None = None,
+        tokenizer: Any = None,
+        judged: Collection[int] = (),
+        stand_in: str | None = None,
+    ) -> None:
+        self.config = config or self.config_type()
+        if not isinstance(self.config, self.config_type):
+            raise UserError(f"{type(self).__name__} takes a {self.config_type.__name__}, not {type(config).__name__}.")
+        self.machine = Machine(self.config.precision)
+        self.stage = Stage(self.name, Path(output or f"runs/{self.name}").expanduser(), self.machine)
+        self.model = by_name(model, tokenizer, self.stage.folder / INPUTS)
+        self.encoder = load_encoder(stand_in or self.model, self.config.max_length, self.config.system, tokenizer)
+        self._prepare(data, eval_data, judged)
+
+    @staticmethod
+    @abstractmethod
+    def key(row: Any) -> int:
+        """The `split_key` of a row that `read` gives."""
+
+    @abstractmethod
+    def encode(self, rows: list[Any], tally: Tally) -> list[Item]:
+        """Rows as the algorithm takes them, counting those that are dropped or shortened."""
+
+    @abstractmethod
+    def run(self) -> dict[str, Any]:
+        """Train, save the model and return the result's own fields."""
+
+    def inputs(self) -> dict[str, Any]:
+        """What, beside the settings, makes this run the one that it is."""
+        template = digest([self.encoder.tokenizer.chat_template])
+        return {"model": identity(self.model), "data": self._data_digest, "chat template": template}
+
+    def _prepare(self, data: Data, eval_data: Data | None, judged: Collection[int]) -> None:
+        tally, eval_tally, chat = Tally(), Tally(), self.config.chat
+        given = [] if eval_data is None else sorted(self.read(with_chat(eval_data, chat), eval_tally), key=self.key)
+        judged = {*judged, *map(self.key, given)}
+        rows = split_rows(self.read(with_chat(data, chat), tally), self.key, self.config.split, judged, tally)
+        self._data_digest = digest([*rows.train, None, *rows.validation, None, *(given or rows.test)])
+        train, validation = self.encode(rows.train, tally), self.encode(rows.validation, tally)
+        self.splits = Splits(train, validation, self.encode(*((given, eval_tally) if given else (rows.test, tally))))
+        self.chat = any(not isinstance(getattr(row, "prompt", row), str) for row in rows.train)
+        if not train:
+            held = f"; all {tally.kept} that are kept are held out, so add rows or lower `split`" if tally.kept else ""
+            raise UserError(f"{self.name} has nothing to train on: {tally}{held}.")
+        if given and not self.splits.test:
+            raise UserError(f"{self.name} has nothing to be judged on in eval_data: {eval_tally}.")
+        sizes = {name: len(items) for name, items in vars(self.splits).items()}
+        self.data_summary = tally.as_dict() | sizes | ({"eval_data": eval_tally.as_dict()} if given else {})
+        counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+        say(f"{self.name} data: {tally} ({counts})." + (f" eval_data: {eval_tally}." if given else ""))
+
+    def train(self) -> R:
+        """Run the stage, or what is left of it. A finished stage is not run again."""
+        with self.stage.claimed(asdict(self.config), self.inputs()):
+            if self.stage.finished:
+                say(f"{self.name}: already finished in {self.stage.folder}.")
+            else:
+                start = time.perf_counter()
+                torch.manual_seed(self.config.seed)  # before any new weight is made
+                figures = self.run()
+                self.stage.finish({**figures, "data": self.data_summary, "seconds": time.perf_counter() - start})
+            summary = self.stage.summary()
+        known = {field.name: summary[field.name] for field in fields(self.result_type) if field.name in summary}
+        result = self.result_type(model=self.stage.model, **known)
+        say("\n".join(result.describe()))
+        return result

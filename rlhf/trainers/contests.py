@@ -1,0 +1,58 @@
+"""Comparisons as a preference loss takes them: all the votes on one set of replies, merged."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.messages import prompt_key
+from rlhf.data.records import Comparison
+from rlhf.data.scoring import scoring_passages
+from rlhf.data.splits import split_key
+from rlhf.data.tally import Tally
+from rlhf.objectives.preference import Win, merged, wins_of
+
+
+@dataclass(frozen=True, slots=True)
+class Contest:
+    key: int  # the prompt's, in the split
+    replies: list[str]
+    passages: list[Passage]  # one for each reply
+    wins: list[Win]
+
+
+def contests_of(comparisons: Iterable[Comparison], encoder: Encoder, tally: Tally) -> list[Contest]:
+    groups: dict[object, list[Comparison]] = defaultdict(list)
+    for comparison in comparisons:
+        if comparison.weight > 0:
+            groups[prompt_key(comparison.prompt), frozenset(r.text for r in comparison.replies)].append(comparison)
+        else:
+            tally.drop("weight 0")
+    contests = []
+    for votes in groups.values():
+        replies = list(dict.fromkeys(reply.text for reply in votes[0].replies))
+        passages, shortened = scoring_passages(encoder, votes[0].prompt, replies)
+        # Replies that the model cannot tell apart, once cut or lower-cased, count as one.
+        first: dict[bytes, int] = {}
+        place = {
+            text: first.setdefault(p.ids.tobytes(), at)
+            for at, (text, p) in enumerate(zip(replies, passages, strict=True))
+        }
+        if len(first) < 2:
+            tally.drop("the replies do not differ within max_length", count=len(votes))
+            continue
+        tally.shortened += shortened * len(votes)
+        wins = (wins_of([place[r.text] for r in vote.replies], vote.ranks, vote.weight, vote.margin) for vote in votes)
+        contests.append(
+            Contest(split_key(votes[0].prompt), replies, passages, merged(w for each in wins for w in each))
+        )
+    return contests
+
+
+def joined_wins(contests: Sequence[Contest]) -> list[Win]:
+    """The wins of several contests, numbered along their passages laid end to end."""
+    wins, start = [], 0
+    for contest in contests:
+        wins += [win._replace(winner=win.winner + start, loser=win.loser + start) for win in contest.wins]
+        start += len(contest.passages)
+    return wins

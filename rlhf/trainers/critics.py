@@ -1,0 +1,84 @@
+"""The critics: what a reply is expected to earn from each of its tokens on.
+
+The `guide` is a reward model that can read the policy's tokens. A critic that has one starts from its score.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.config import PPOConfig
+from rlhf.engine.policy import Policy
+from rlhf.engine.scorer import Scorer
+from rlhf.errors import UserError
+from rlhf.rewards.weighted import Term
+from rlhf.trainers.rollout import Rollout
+
+HEAD_WIDTH, HEAD_RATE = 256, 1e-3
+
+
+class Critic:
+    rate: float
+
+    def __init__(self, guide: Term | None) -> None:
+        self.guide = guide
+
+    def parameters(self) -> list[nn.Parameter]:
+        raise NotImplementedError
+
+    def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
+        """[N], for the tokens of these replies, in units of the centred reward."""
+        raise NotImplementedError
+
+    def as_reward(self, outputs: Tensor, centres: Mapping[str, float]) -> Tensor:
+        """A head's outputs [N, 1], calibrated, centred and weighted as the guide's own are."""
+        if not (self.guide and self.guide.model):
+            return outputs[:, 0]
+        return self.guide.weight * (self.guide.model.scores(outputs) - centres[self.guide.name])
+
+
+class SeparateCritic(Critic):
+    """A second model: a copy of the guide, or the policy's start with a zero head."""
+
+    def __init__(self, policy: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
+        super().__init__(guide)
+        name = guide.model.name if guide and guide.model else start
+        self.scorer = Scorer(name, policy.machine, config, train=True)
+        if not self.scorer.is_decoder:
+            raise UserError(
+                f"{name} has no score head for each token, which a separate critic needs; set critic: head."
+            )
+        self.rate = config.peak_rate
+
+    def parameters(self) -> list[nn.Parameter]:
+        return self.scorer.parameters()
+
+    def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
+        return self.as_reward(self.scorer([rollout.passages[row] for row in rows]), centres)
+
+
+class HeadCritic(Critic):
+    """A small network on hidden states that the rollout computed anyway, added to the guide's score at each token."""
+
+    def __init__(self, policy: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
+        super().__init__(guide)
+        self.scorer = guide.model.scorer if guide and guide.model else None
+        size = self.scorer.head.in_features if self.scorer else policy.core.get_output_embeddings().weight.shape[1]
+        last = nn.Linear(HEAD_WIDTH, 1)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        self.head = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, HEAD_WIDTH), nn.GELU(), last)
+        self.head.to(policy.machine.device)
+        self.rate = HEAD_RATE
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.head.parameters())
+
+    def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
+        states = torch.cat([rollout.states[row] for row in rows]).float()
+        values = self.head(states)[:, 0]
+        return values + self.as_reward(self.scorer.head(states), centres) if self.scorer else values
+
+
+CRITICS = {"separate": SeparateCritic, "head": HeadCritic}

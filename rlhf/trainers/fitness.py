@@ -1,0 +1,47 @@
+"""Whether a reward model that was trained here is fit to optimise against."""
+
+from collections.abc import Sequence
+
+from rlhf.errors import UserError
+from rlhf.rewards.model import RewardModel
+from rlhf.rewards.weighted import Term
+
+KINDS = {True: "chat prompts", False: "raw text"}
+
+
+def _trained_here(terms: Sequence[Term]) -> list[RewardModel]:
+    return [term.model for term in terms if term.model and "held_out" in term.model.notes]
+
+
+def check_rewards(terms: Sequence[Term], chat: bool, require_useful: bool) -> None:
+    for model in _trained_here(terms):
+        if model.notes["chat"] != chat:
+            raise UserError(
+                f"the reward model {model.name} was trained on {KINDS[not chat]}, and PPO was given {KINDS[chat]}. "
+                "Set `chat` alike for both."
+            )
+        held_out = model.notes["held_out"]
+        if require_useful and not held_out["beats_chance"]:
+            evidence = "no held-out pair had a winner to test it on"
+            if held_out["pairs"]:
+                evidence = "it gets {accuracy:.0%} ({low:.0%} to {high:.0%}) of {pairs} held-out pairs".format(
+                    **held_out
+                )
+            raise UserError(
+                f"PPO will not start: the reward model {model.name} cannot be told from chance; {evidence}. "
+                "PPO would optimise noise.\n"
+                "What helps: more comparisons, on more prompts; checking that the winners are not flipped or "
+                "contradictory (`rlhf import` shows both); more reward.epochs or a larger reward.model.\n"
+                "To go on anyway, set ppo.require_useful_reward to false."
+            )
+
+
+def cautions(terms: Sequence[Term]) -> list[str]:
+    """What the verdict must say about the reward that it was measured by."""
+    return [
+        "The reward model does no better than length alone, so a win may only be a change of length."
+        if model.notes["held_out"]["beats_chance"]
+        else "The reward model cannot be told from chance, so a win by it means nothing."
+        for model in _trained_here(terms)
+        if not (model.notes["held_out"]["beats_chance"] and model.notes["held_out"]["beats_length"])
+    ]

@@ -1,0 +1,114 @@
+"""The reward model: fit Bradley-Terry scores to comparisons, then calibrate and test them on held-out ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from rlhf.config import RewardConfig
+from rlhf.data.read import read_comparisons
+from rlhf.data.records import Comparison
+from rlhf.data.splits import split_key
+from rlhf.data.tally import Tally
+from rlhf.engine.scorer import Scorer
+from rlhf.evaluation.accuracy import Pairs, accuracy, fitted_temperature, longer_wins
+from rlhf.models.saving import save_model
+from rlhf.objectives.preference import preference_loss
+from rlhf.trainers.base import Result, Trainer
+from rlhf.trainers.contests import Contest, contests_of, joined_wins
+from rlhf.trainers.supervised import fit, passages_of
+
+CENTRING_ROWS = 256  # training contests whose scores give the centre when there is no validation data
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardResult(Result):
+    """Figures on the test pairs that have a winner, with 95% intervals; None if there are no such pairs."""
+
+    pairs: int
+    accuracy: float | None = None
+    low: float | None = None
+    high: float | None = None
+    tie_rate: float | None = None  # pairs given equal scores, which count a half
+    length_rule: str | None = None  # longer or shorter: whichever wins more training pairs
+    length_baseline: float | None = None
+    lead_low: float | None = None  # accuracy less the length baseline, paired
+    lead_high: float | None = None
+    log_loss: float | None = None
+    calibration_error: float | None = None
+    calibration: list[dict[str, float]] = field(default_factory=list)
+    temperature: float  # a score is (the head's output - offset) / temperature
+    offset: float
+    beats_chance: bool  # on validation and test pairs together
+    beats_length: bool
+
+    def describe(self) -> list[str]:
+        lines = ["reward: no test pair has a winner, so there is no accuracy. Add comparisons or set eval_data."]
+        if self.pairs:
+            lines = [
+                f"reward: accuracy {self.accuracy:.1%} ({self.low:.1%} to {self.high:.1%}) on {self.pairs:,} test "
+                f'pairs; "the {self.length_rule} reply wins" gets {self.length_baseline:.1%}.',
+                f"  Lead over length {self.lead_low:+.1%} to {self.lead_high:+.1%}; log loss {self.log_loss:.3f} (chance "
+                f"0.693); calibration error {self.calibration_error:.3f} at temperature {self.temperature:.2f}.",
+            ]
+        if not self.beats_chance:
+            lines.append("  This reward model cannot be told from chance.")
+        elif not self.beats_length:
+            lines.append("  This reward model does no better than length alone, as far as the test pairs show.")
+        return lines
+
+
+class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
+    """Trains a reward model on pairs, ties, rankings and repeated votes. `model` is a decoder or an encoder."""
+
+    name, config_type, result_type = "reward", RewardConfig, RewardResult
+    read = staticmethod(read_comparisons)
+
+    @staticmethod
+    def key(row: Comparison) -> int:
+        return split_key(row.prompt)
+
+    def encode(self, rows: list[Comparison], tally: Tally) -> list[Contest]:
+        return contests_of(rows, self.encoder, tally)
+
+    def run(self) -> dict[str, Any]:
+        scorer = Scorer(self.model, self.machine, self.config, train=True)
+        # The data's mean weight, not the step's: otherwise a step of light votes would count as much as any other.
+        weight = sum(win.weight for contest in self.splits.train for win in contest.wins) / len(self.splits.train)
+        fit(
+            scorer,
+            self.splits.train,
+            loss=lambda contests: preference_loss(scorer(passages_of(contests))[:, 0], joined_wins(contests)),
+            divisor=lambda contests: weight * len(contests),
+            config=self.config,
+            stage=self.stage,
+        )
+        figures, notes = self._judge(scorer)
+        self.stage.save_model(lambda folder: save_model(scorer.loaded, self.encoder.tokenizer, folder, **notes))
+        return figures
+
+    def _judge(self, scorer: Scorer) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The result's figures, and what is kept beside the model."""
+        size = self.config.eval_size
+        validation, test = (_scored(scorer, split[:size]) for split in (self.splits.validation, self.splits.test))
+        typical = validation or _scored(scorer, self.splits.train[:CENTRING_ROWS])
+        temperature = fitted_temperature(Pairs.of(validation))
+        calibration = {"temperature": temperature, "offset": float(np.concatenate([row[2] for row in typical]).mean())}
+        longer = longer_wins(Pairs.of((c.key, c.replies, [0.0] * len(c.replies), c.wins) for c in self.splits.train))
+        figures = accuracy(Pairs.of(test).scaled(temperature), longer)
+        # No temperature changes which reply wins, so validation pairs are as fair a test of that as any.
+        pooled = accuracy(Pairs.of(validation + test), longer)
+        verdict = {"beats_chance": pooled.get("low", 0) > 0.5, "beats_length": figures.get("lead_low", 0) > 0}
+        held_out = {name: pooled.get(name) for name in ("accuracy", "low", "high", "pairs")} | verdict
+        notes = {"chat": self.chat, "max_length": self.encoder.max_length, "calibration": calibration}
+        return figures | calibration | verdict, notes | {"held_out": held_out}
+
+
+def _scored(scorer: Scorer, contests: Sequence[Contest]) -> list[tuple]:
+    """What `Pairs.of` takes."""
+    mine = scorer.machine.share(contests)
+    outputs = iter(scorer.each(scorer, passages_of(mine)))
+    scores = scorer.machine.gather([[output.item() for output in islice(outputs, len(c.passages))] for c in mine])
+    return [(c.key, c.replies, each, c.wins) for c, each in zip(contests, scores, strict=True)]

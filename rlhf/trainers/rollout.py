@@ -1,0 +1,99 @@
+"""A rollout: sampled replies, with their scores and what the reference thinks of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rlhf.config import PPOConfig
+from rlhf.data.encoding import Passage
+from rlhf.data.records import Prompt
+from rlhf.engine.policy import Policy
+from rlhf.engine.sampler import sample
+from rlhf.evaluation.held_out import reply_text
+from rlhf.rewards.weighted import Term
+
+STREAM = 0  # keeps these draws apart from the held-out ones
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """This rank's replies of one iteration. A prompt's samples are next to each other."""
+
+    iteration: int
+    places: list[int]  # [B] each reply's number among those of all ranks
+    prompts: list[Prompt]
+    replies: list[str]
+    passages: list[Passage]
+    finished: Tensor  # [B]
+    scores: Tensor  # [B] the weighted sum of
+    terms: dict[str, np.ndarray]  # [B] each reward's own score
+    mask: Tensor  # [B, T] true at a reply's tokens, its stop token included
+    sampler_log_probs: Tensor  # [B, T]
+    reference_log_probs: Tensor  # [B, T]
+    states: list[Tensor]  # for each reply [tokens, E], if the critic is a head
+
+    @property
+    def log_ratios(self) -> Tensor:
+        return self.sampler_log_probs - self.reference_log_probs
+
+    def records(self) -> list[dict[str, Any]]:
+        columns = {
+            "prompt": self.prompts,
+            "reply": self.replies,
+            "reward": self.scores.tolist(),
+            "kl": self.log_ratios.sum(1).tolist(),
+            "length": self.mask.sum(1).tolist(),
+            "finished": self.finished.tolist(),
+        }
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def collect(
+    policy: Policy,
+    reference: Policy,
+    terms: Sequence[Term],
+    guide: Term | None,
+    chosen: Sequence[tuple[Prompt, list[int]]],
+    iteration: int,
+    config: PPOConfig,
+) -> Rollout:
+    """Sample and score this rank's share of the prompts. A head critic reads `guide`'s states, else the reference's."""
+    count, device, head = config.samples_per_prompt, policy.machine.device, config.critic == "head"
+    mine = policy.machine.share(range(len(chosen)))
+    keys = [(config.seed, STREAM, iteration, at) for at in mine]
+    drawn = sample(policy, [chosen[at][1] for at in mine], keys, count, config.max_new_tokens, config.temperature)
+    prompts = [chosen[at][0] for at in mine for _ in range(count)]
+    replies = [reply_text(prompt, each) for prompt, each in zip(prompts, drawn, strict=True)]
+    passages = [each.passage for each in drawn]
+
+    referred = reference.log_probs_of(passages, config.temperature, states=head and not guide)
+    states, scores = [rows[:, 2:] for rows in referred], {}
+    for term in terms:
+        if head and term is guide and term.model:
+            numbers, states = term.model.with_states(prompts, replies, passages)
+            scores[term.name] = term.checked(numbers, replies)
+        else:
+            scores[term.name] = term(prompts, replies)
+
+    def padded(rows: Sequence[Any]) -> Tensor:
+        return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True).to(device)
+
+    return Rollout(
+        iteration=iteration,
+        places=[at * count + each for at in mine for each in range(count)],
+        prompts=prompts,
+        replies=replies,
+        passages=passages,
+        finished=torch.tensor([each.finished for each in drawn], device=device),
+        scores=torch.tensor(sum(term.weight * scores[term.name] for term in terms), dtype=torch.float32, device=device),
+        terms=scores,
+        mask=padded([np.ones(len(passage.read), dtype=bool) for passage in passages]),
+        sampler_log_probs=padded([each.log_probs for each in drawn]),
+        reference_log_probs=padded([rows[:, 0] for rows in referred]),
+        states=states if head else [],
+    )

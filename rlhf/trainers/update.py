@@ -1,0 +1,125 @@
+"""PPO's learning from one rollout: values, advantages, and clipped steps for critic and policy."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.config import PPOConfig
+from rlhf.engine.optimizer import Optimizer
+from rlhf.engine.policy import Policy
+from rlhf.objectives import ppo
+from rlhf.trainers.rollout import Rollout
+
+FIGURES = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "value_clip_fraction")
+
+
+class Update:
+    """`values(rows)` is the critic's estimate for the tokens of those replies, and `rewards` is [B, T]."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        values: Callable[[Sequence[int]], Tensor],
+        rollout: Rollout,
+        rewards: Tensor,
+        config: PPOConfig,
+    ) -> None:
+        self.policy, self.values, self.rollout, self.rewards, self.config = policy, values, rollout, rewards, config
+        self.machine, self.mask = policy.machine, rollout.mask
+        self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
+        # With a single step, the training passes are still the old models', and stand in for two whole passes.
+        self.single = config.epochs * config.minibatches == 1
+        self.sums = {name: rewards.new_zeros(()) for name in FIGURES}
+
+    def run(self, optimizer: Optimizer, train_policy: bool) -> dict[str, float]:
+        if not self.single:
+            self._record_old()
+        steps, advantages = [], None
+        for rows in self._minibatches():
+            tokens = self.machine.total(self.mask[rows].sum()).item()
+            for batch in self._cut(rows):
+                (self._value_loss(batch) / tokens).backward()
+            if advantages is None:
+                advantages = self._advantages(range(len(self.mask)))
+                spread = self.machine.total(ppo.moments(advantages[self.mask]))
+            with torch.set_grad_enabled(train_policy):
+                for batch in self._cut(rows):
+                    loss = self._policy_loss(batch, ppo.whitened(advantages[batch][self.mask[batch]], spread))
+                    if train_policy:
+                        (loss / tokens).backward()
+            steps.append(optimizer.step(None if train_policy else ["critic"]))
+        assert advantages is not None
+        return self._figures(advantages, spread) | {name: float(np.mean([s[name] for s in steps])) for name in steps[0]}
+
+    def _minibatches(self) -> Iterator[list[int]]:
+        """This rank's rows of each step. Steps are dealt over all ranks' replies, a prompt's samples together."""
+        config, places = self.config, self.rollout.places
+        replies = np.arange(config.prompts_per_iteration * config.samples_per_prompt)
+        for epoch in range(config.epochs):
+            luck = np.random.default_rng([config.seed, self.rollout.iteration, epoch])
+            order = luck.permutation(replies.reshape(config.prompts_per_iteration, -1)).flatten()
+            for chosen in np.array_split(order, config.minibatches):
+                yield np.flatnonzero(np.isin(places, chosen)).tolist()
+
+    def _cut(self, rows: Sequence[int]) -> list[list[int]]:
+        batches = self.policy.micro_batches([[self.rollout.passages[row]] for row in rows])
+        return [[rows[at] for at in batch] for batch in batches]
+
+    def _log_probs(self, rows: list[int]) -> Tensor:
+        return self.policy.log_probs([self.rollout.passages[row] for row in rows], self.config.temperature)
+
+    def _keep(self, table: Tensor, rows: list[int], flat: Tensor) -> None:
+        table[rows] = table[rows].masked_scatter(self.mask[rows], flat.detach())
+
+    @torch.no_grad()
+    def _record_old(self) -> None:
+        """From the training path, not the sampler's, whose rounding in bf16 would clip the first step."""
+        for rows in self._cut(range(len(self.mask))):
+            self._keep(self.old_values, rows, self.values(rows))
+            self._keep(self.old_log_probs, rows, self._log_probs(rows)[:, 0])
+
+    def _advantages(self, rows: Sequence[int]) -> Tensor:
+        tables = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))
+        rewards, values, mask = tables
+        return ppo.generalised_advantages(rewards, values, mask, self.config.gamma, self.config.gae_lambda)
+
+    def _value_loss(self, rows: list[int]) -> Tensor:
+        values = self.values(rows)
+        if self.single:
+            self._keep(self.old_values, rows, values)
+        old = self.old_values[rows][self.mask[rows]]
+        returns = old + self._advantages(rows)[self.mask[rows]]
+        losses, clipped = ppo.value_loss(values, old, returns, self.config.value_clip)
+        self._count(value_loss=losses, value_clip_fraction=clipped)
+        return losses.sum()
+
+    def _policy_loss(self, rows: list[int], advantages: Tensor) -> Tensor:
+        log_probs, entropy = self._log_probs(rows).unbind(1)
+        if self.single:
+            self._keep(self.old_log_probs, rows, log_probs)
+        old = self.old_log_probs[rows][self.mask[rows]]
+        losses, clipped = ppo.policy_loss(log_probs, old, advantages, self.config.clip)
+        self._count(policy_loss=losses, clip_fraction=clipped, entropy=entropy)
+        self._count(approx_kl=ppo.approximate_kl(log_probs.detach(), old))
+        return losses.sum()
+
+    def _count(self, **figures: Tensor) -> None:
+        for name, each in figures.items():
+            self.sums[name] += each.detach().sum()
+
+    def _figures(self, advantages: Tensor, spread: Tensor) -> dict[str, float]:
+        """Means over the tokens of all ranks."""
+        tokens = spread[0].item()
+        means = self.machine.total(torch.stack(list(self.sums.values()))) / (tokens * self.config.epochs)
+        figures = dict(zip(self.sums, means.tolist(), strict=True))
+        returns = self.machine.total(ppo.moments((advantages + self.old_values)[self.mask]))
+        unexplained, variance = ppo.mean_and_variance(spread)[1], ppo.mean_and_variance(returns)[1]
+        gap = (self.old_log_probs - self.rollout.sampler_log_probs)[self.mask].abs().sum()
+        return {
+            "loss": figures["policy_loss"] + figures["value_loss"],
+            **figures,
+            "explained_variance": 1 - unexplained / variance if variance else 0.0,
+            "sampler_gap": self.machine.total(gap).item() / tokens,
+        }
