@@ -1,8 +1,10 @@
 """`rlhf import`: labels in any known layout to comparisons, with a summary of how good they are."""
 
 import json
+import operator
 import typing
 from dataclasses import asdict, fields
+from itertools import takewhile
 from typing import Any
 
 import docstring_parser
@@ -13,7 +15,7 @@ from rlhf.data.formats import formats
 from rlhf.data.importing import import_comparisons
 from rlhf.data.records import Comparison
 from rlhf.data.source import DataSource
-from rlhf.data.tally import Tally
+from rlhf.data.tally import PLACES_KEPT, Tally
 from rlhf.ratings.label_summary import LabelQuality, LabelSummary
 
 EXCERPT = 100  # characters
@@ -71,7 +73,9 @@ def _account(tally: Tally) -> list[str]:
     lines = [f"Read {tally.read:,} votes: kept {tally.kept:,}, dropped {tally.dropped.total():,}."]
     for reason, count in tally.dropped.most_common():
         places = tally.places[reason]
-        lines.append(f"  {count:,} {reason}: {', '.join(places)}{', ...' if count > len(places) else ''}")
+        lines.append(
+            f"  {count:,} {reason}: {', '.join(places)}{', ...' if count > len(places) == PLACES_KEPT else ''}"
+        )
     if tally.shortened:
         lines.append(f"  {tally.shortened:,} kept without an empty reply")
     return lines + [f"Warning: {warning}." for warning in tally.warnings]
@@ -80,14 +84,17 @@ def _account(tally: Tally) -> list[str]:
 def _findings(quality: LabelQuality) -> list[str]:
     found = {
         "prompts": f"{quality.prompts:,}",
-        "votes": f"{quality.votes:,} on {quality.pairs:,} pairs of replies",
+        "votes": f"{quality.votes:,}",
+        "pairs of replies": f"{quality.pairs:,}",
         "ties": f"{quality.ties:,}",
         "duplicates": f"{quality.duplicates:,} (kept)",
-        "contradictions": f"{quality.contradictions:,} pairs with votes both ways",
-        "cycles": f"{quality.cycles:,} prompts",
+        "contradictions": f"{quality.contradictions:,} (pairs with votes both ways)",
+        "cycles": f"{quality.cycles:,} (prompts whose votes fit no order)",
     }
     if quality.first_wins is not None:
         found["first reply wins"] = f"{quality.first_wins:.1%}"
+    if quality.first_wins == 1:
+        found["first reply wins"] += " (as it should, if the file lists the winner first)"
     if quality.longer_wins is not None:
         found["longer reply wins"] = f"{quality.longer_wins:.1%}"
     found["labellers"] = f"{quality.labellers:,}" if quality.labellers else "not named"
@@ -107,6 +114,9 @@ def _findings(quality: LabelQuality) -> list[str]:
 def _example(comparison: Comparison) -> list[str]:
     prompt, ranks = comparison.prompt, comparison.ranks
     best, worst = (comparison.replies[ranks.index(rank)].text for rank in (min(ranks), max(ranks)))
+    shared = sum(1 for _ in takewhile(bool, map(operator.eq, best, worst)))
+    if shared > EXCERPT // 2:  # show where the two differ
+        best, worst = (f"...{reply[shared - EXCERPT // 4 :]}" for reply in (best, worst))
     asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
     return [f"prompt  {_excerpt(asked)}", f"  won   {_excerpt(best)}", f"  lost  {_excerpt(worst)}", ""]
 

@@ -38,6 +38,14 @@ def no_column(sample: Row, setting: str) -> UserError:
     )
 
 
+def optional_column(sample: Row, source: DataSource, setting: str, obvious: tuple[str, ...]) -> str | None:
+    return next(iter(named_columns(sample, source, setting)), None) or sample.column(*obvious)
+
+
+def annotator_column(sample: Row, source: DataSource) -> str | None:
+    return optional_column(sample, source, "annotator", names.ANNOTATOR)
+
+
 def reply_column(sample: Row, source: DataSource) -> str | None:
     if source.reply:
         return named_columns(sample, source, "reply")[0]

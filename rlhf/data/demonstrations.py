@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column, reply_column
-from rlhf.data.messages import check_prompt, conversation, split_reply, trimmed
+from rlhf.data.messages import check_prompt, continued, conversation, split_reply, trimmed
 from rlhf.data.records import Demonstration, Message, Prompt
 from rlhf.data.row import Malformed, Row, Unusable, is_blank, plain, shown, text
 from rlhf.data.source import DataSource
@@ -37,21 +37,27 @@ class Questions:
 
     def _parts(self, row: Row) -> tuple[Prompt, str]:
         column, main = self._reply_column(row), self.columns.columns
-        if column is None and [plain(name) for name in main] == ["text"]:
-            return "", text(row.need(main[0]))
-        if column is not None and self.source.reply and main in ([], [column]):
-            return "", text(row.need(column))
-        if not main:
+        value = None if column is None else row.need(column)
+        prompt: Prompt
+        if isinstance(value, list | dict):
+            prompt, reply = split_reply(continued(self.columns.read(row) if main else [], conversation(value)))
+        elif self._is_plain_text(column):
+            return "", text(row.need(column or main[0]))
+        elif not main:
             raise no_column(self.sample, "prompt")
-        prompt = self.columns.read(row)
-        if column is None:
-            prompt, reply = split_reply(self._whole(prompt, row))
-        elif isinstance(value := row.need(column), list | dict) and isinstance(prompt, list):
-            prompt, reply = split_reply(prompt + conversation(value))
+        elif column is None:
+            prompt, reply = split_reply(self._whole(self.columns.read(row), row))
         else:
-            reply = text(value)
+            prompt, reply = self.columns.read(row), text(value)
         check_prompt(prompt)
         return prompt, reply
+
+    def _is_plain_text(self, column: str | None) -> bool:
+        """Answers whose questions are under an unknown name must not pass for plain text."""
+        main = self.columns.columns
+        if column is None or main == [column]:
+            return [plain(name) for name in main] == ["text"]
+        return not main and not self.source.chat and bool(self.source.reply)
 
     def _whole(self, prompt: Prompt, row: Row) -> list[Message]:
         """A conversation that holds its own reply, without any last question that got none."""

@@ -10,6 +10,7 @@ from rlhf.data.textfile import PIECE, lines, pieces, too_long
 from rlhf.errors import UserError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "results", "train", "votes", "comparisons", "prompts")
+LONGEST_TOKEN = 16  # other than a string; a fault this near the window's end may be only the cut
 SPACE = re.compile(r"\s*")
 
 
@@ -106,8 +107,7 @@ class _Stream:
             except (ValueError, RecursionError) as error:
                 position = getattr(error, "pos", self._at)
                 line = self.line + self._window.count("\n", self._at, position)
-                # No token spans lines, so a fault that a line break follows is not the window's edge.
-                at_edge = isinstance(error, json.JSONDecodeError) and self._window.find("\n", position) < 0
+                at_edge = "Unterminated string" in str(error) or len(self._window) - position < LONGEST_TOKEN
                 if at_edge and len(self._window) - self._at > MAX_ROW_CHARACTERS:
                     raise too_long(f"{self.path}:{self.line}") from error
                 if not at_edge or not self._grow():

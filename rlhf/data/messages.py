@@ -49,6 +49,16 @@ def as_prompt(value: Any, chat: bool) -> Prompt:
     return [turn("user", text(value))] if chat else text(value)
 
 
+def continued(prompt: Prompt, turns: list[Message]) -> list[Message]:
+    """A prompt and the turns stored beside it, which either go on from it or are the whole conversation again."""
+    prompt = [turn("user", prompt)] if isinstance(prompt, str) else prompt
+    if not prompt or not turns or turns[0]["role"] == "assistant":
+        return prompt + turns
+    if prompt[-1]["role"] == "assistant" and turns[: len(prompt)] != prompt:
+        return prompt + turns
+    return [prompt[0], *turns] if prompt[0]["role"] == "system" != turns[0]["role"] else turns
+
+
 def split_reply(messages: list[Message]) -> tuple[list[Message], str]:
     """A conversation's last turn, which must be the assistant's, and what came before it."""
     if not messages or messages[-1]["role"] != "assistant":

@@ -113,6 +113,7 @@ def _from_files(data: Data, tally: Tally, read: FileReader[T]) -> Iterator[T]:
 def _counted(
     rows: Iterable[Row], parse: Callable[[Row], Iterable[T | Unusable]], source: DataSource, tally: Tally
 ) -> Iterator[T]:
+    """What `parse` makes of each row, with every result, drop and malformed row entered in the tally."""
     for row in rows:
         try:
             results = list(parse(row))

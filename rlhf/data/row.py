@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable
@@ -151,7 +152,9 @@ def number(value: Any) -> float | None:
     if is_blank(value) or (isinstance(value, str) and plain(value) in ("na", "nan", "null", "none")):
         return None
     try:
-        if math.isfinite(result := float(value)):
+        # A comma before three digits could separate thousands.
+        decimal_comma = isinstance(value, str) and "," in value and re.fullmatch(r"\s*-?\d+,\d\d?\s*", value)
+        if math.isfinite(result := float(value.replace(",", ".") if decimal_comma else value)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass

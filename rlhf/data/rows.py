@@ -38,7 +38,7 @@ def as_source(data: Data) -> DataSource:
 def rows(data: Data, tally: Tally | None = None) -> Iterator[Row]:
     """Every row of the data, in order, whatever the kind of file.
 
-    `row.fields` is a dict; a spreadsheet's values are all strings. `row.get("model_a")` also finds a column
+    `row.fields` is a dict; a spreadsheet's values are strings or messages. `row.get("model_a")` also finds a column
     "Model A", `row.column(...)` gives the file's spelling of the first name that it has, and `row.place` is
     "file:line", for messages and `Tally.drop`. A row that cannot be parsed raises UserError or, with
     `skip_malformed`, is counted in `tally` as read and dropped. The rows that are yielded are the caller's to count.
@@ -64,7 +64,7 @@ def files(data: Data, tally: Tally) -> Iterator[Iterator[Row]]:
 def reject(problem: Malformed, place: str, source: DataSource, tally: Tally) -> None:
     """Stop at a malformed row, or count it if the user asked to skip such rows."""
     if not source.skip_malformed:
-        raise UserError(f"{place}: {problem}.\nMend the row, or skip such rows with {flag('skip_malformed')}.")
+        raise UserError(f"{place}: {problem}. Mend the row, or skip such rows with {flag('skip_malformed')}.")
     tally.read += 1
     tally.drop("malformed", place)
 
@@ -106,7 +106,7 @@ def _parse(path: str, source: DataSource) -> Iterator[Row | tuple[str, Malformed
 
 def _text_rows(path: str, source: DataSource) -> Iterator[Row | tuple[str, Malformed]]:
     header, delimiter = csv_header(path, source)
-    if delimiter == "\t" and header.known >= 2:  # Excel saves tab-separated tables as .txt
+    if delimiter == "\t" and len(header.known) >= 2:  # Excel saves tab-separated tables as .txt
         return csv_rows(path, source)
     numbered = enumerate(lines(path, source.encoding), 1)
     return (Row({"text": line.removesuffix("\n")}, f"{path}:{n}") for n, line in numbered if not line.isspace())

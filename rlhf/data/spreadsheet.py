@@ -5,13 +5,14 @@ import datetime
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from rlhf.data.names import is_known
-from rlhf.data.row import MAX_ROW_CHARACTERS, Malformed, Row, plain, shown
+from rlhf.data.names import is_known, side_mark
+from rlhf.data.row import MAX_ROW_CHARACTERS, Malformed, Row, plain, shown, unpacked
 from rlhf.data.source import COLUMN_SETTINGS, DataSource, flag, listed
 from rlhf.data.textfile import lines, reading
 from rlhf.errors import UserError
@@ -20,32 +21,39 @@ HEADER_WITHIN = 30  # rows that are not blank
 LONGEST_NAME = 200
 MAX_WORKBOOK_BYTES = 2_000_000_000  # unpacked
 NO_DELIMITER = "\0"
+# How a conversation starts when it has been saved in a cell.
+MESSAGES = tuple(f"[{{{quote}{key}{quote}:" for key in ("role", "content", "from") for quote in "\"'")
 
 Cells = tuple[int, list[str]]  # a row's line and its cells
 
 
 class Header(NamedTuple):
-    known: int  # how many of its names some layout or the user's flags use
+    known: list[str]  # those of its names that some layout or the user's flags use
     width: int
     line: int
     names: list[str]
+    padded: bool  # typed by hand, with a space after each delimiter
+
+    @property
+    def likelihood(self) -> tuple[int, int]:
+        return len(set(self.known)), self.width
 
 
 def find_header(top: list[Cells], source: DataSource) -> Header:
-    """The first row that names two known columns; failing that, the best row down to the first wide one."""
+    """The first wide row that names two known columns, or any that names one; failing that, the first wide row."""
     named = {plain(name) for setting in COLUMN_SETTINGS for name in listed(getattr(source, setting))}
-    candidates = []
+    headers = []
     for line, cells in top:
-        names = [cell.strip() for cell in cells]
-        known = sum(len(name) < LONGEST_NAME and (plain(name) in named or is_known(name)) for name in set(names))
-        candidates.append(Header(known, sum(map(bool, names)), line, names))
-        if known >= 2:
-            return candidates[-1]
-    if not candidates:
-        return Header(0, 0, 0, [])
-    widest = max(header.width for header in candidates)
-    first_wide = next(n for n, header in enumerate(candidates) if 2 * header.width > widest)
-    return max(reversed(candidates[: first_wide + 1]), key=lambda header: header.known)
+        names = [cell.strip().strip('"') for cell in cells]
+        known = [plain(name) for name in names if len(name) < LONGEST_NAME and (plain(name) in named or is_known(name))]
+        padded = any(cell.startswith(" ") for cell in cells[1:])
+        headers.append(Header(known, sum(map(bool, names)), line, names, padded))
+    widest = max((header.width for header in headers), default=0)
+    wide = [header for header in headers if 2 * header.width > widest]
+    sure = (header for header in wide if len(set(header.known)) >= 2)
+    # "A" or "left" alone is more likely a vote than a column's name.
+    worded = (header for header in headers if any(not side_mark(name, ("",)) for name in header.known))
+    return next(chain(sure, worded, wide), Header([], 0, 0, [], False))
 
 
 def csv_header(path: str, source: DataSource) -> tuple[Header, str]:
@@ -56,19 +64,18 @@ def csv_header(path: str, source: DataSource) -> tuple[Header, str]:
         with suppress(UserError):  # a wrong delimiter garbles quotes; a real fault comes up again when rows are read
             top.extend(islice(_csv_cells(path, source, delimiter), HEADER_WITHIN))
         headers[delimiter] = find_header(top, source)
-    delimiter = max(headers, key=lambda delimiter: headers[delimiter][:2])
+    delimiter = max(headers, key=lambda delimiter: headers[delimiter].likelihood)
     return headers[delimiter], delimiter if len(headers[delimiter].names) != 1 else NO_DELIMITER
 
 
 def csv_rows(path: str, source: DataSource) -> Iterator[Row | tuple[str, Malformed]]:
     header, delimiter = csv_header(path, source)
-    return _named(_csv_cells(path, source, delimiter), header, path)
+    return _named(_csv_cells(path, source, delimiter, header.padded), header, path)
 
 
-def _csv_cells(path: str, source: DataSource, delimiter: str) -> Iterator[Cells]:
+def _csv_cells(path: str, source: DataSource, delimiter: str, padded: bool = False) -> Iterator[Cells]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    # A leading space belongs to raw text, and is noise anywhere else.
-    reader = csv.reader(lines(path, source.encoding), delimiter=delimiter, strict=True, skipinitialspace=source.chat)
+    reader = csv.reader(lines(path, source.encoding), delimiter=delimiter, strict=True, skipinitialspace=padded)
     line = 1
     try:
         for cells in reader:
@@ -83,20 +90,19 @@ def _csv_cells(path: str, source: DataSource, delimiter: str) -> Iterator[Cells]
 
 
 def _named(table: Iterable[Cells], header: Header, where: str) -> Iterator[Row | tuple[str, Malformed]]:
-    names, width = header.names, len(header.names)
-    seen = set()
-    for name in filter(None, names):
-        if plain(name) in seen and is_known(name):
-            raise UserError(f"{where}:{header.line}: two columns are named {name!r}. Rename or remove one.")
-        seen.add(plain(name))
+    names = header.names
+    if twice := [name for name, count in Counter(header.known).items() if count > 1]:
+        raise UserError(f"{where}:{header.line}: two columns are named {twice[0]!r}. Rename or remove one.")
+    last_named = max((n for n, name in enumerate(names, 1) if name), default=0)
     for line, cells in table:
-        if line <= header.line or all(cell.strip() == name for cell, name in zip(cells, names, strict=False)):
+        if line <= header.line or (cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names):
             continue  # a header comes again where files were pasted together
-        if len(cells) > width and any(map(str.strip, cells[width:])):
-            problem = f"the row has {len(cells)} cells and the header has {width}; quote cells that hold the delimiter"
+        if len(cells) > len(names) and any(map(str.strip, cells[last_named:])):
+            problem = f"the row has {len(cells)} cells and the header {len(names)}; quote cells that hold the delimiter"
             yield f"{where}:{line}", Malformed(problem)
         else:
-            fields = dict(zip(names, cells, strict=False))
+            values = [unpacked(cell) if cell.startswith(MESSAGES) else cell for cell in cells]
+            fields = dict(zip(names, values, strict=False))
             fields.pop("", None)
             yield Row(fields, f"{where}:{line}")
 
@@ -130,7 +136,7 @@ def _choose_sheet(book: Any, path: str, source: DataSource) -> tuple[Any, Header
         raise UserError(f"{path}: has no sheet {source.sheet!r}. Its sheets are {shown(book.sheetnames)}.")
     tables = [(sheet, find_header(list(islice(_sheet_cells(sheet), HEADER_WITHIN)), source)) for sheet in sheets]
     tables = (
-        [table for table in tables if table[1].known >= 2]
+        [table for table in tables if len(table[1].known) >= 2]
         or [table for table in tables if table[1].known]
         or [table for table in tables if table[1].width]
         or tables[:1]

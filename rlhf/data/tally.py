@@ -23,7 +23,7 @@ class Tally:
         """Count rows that were read and are not used."""
         self.dropped[reason] += count
         if place is not None and len(places := self.places.setdefault(reason, [])) < PLACES_KEPT:
-            places.append(place)
+            places += [place] if place not in places else []
 
     def as_dict(self) -> dict[str, Any]:
         return {"read": self.read, "kept": self.kept, "dropped": dict(self.dropped), "shortened": self.shortened}

@@ -37,14 +37,15 @@ def pieces(path: str, encoding: str, size: int = PIECE) -> Iterator[str]:
         try:
             while piece := file.readline(size):
                 if "\0" in piece:
-                    raise UnicodeError
+                    raise UnicodeError("it holds a NUL character")
                 yield piece
                 line += piece[-1] == "\n"
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
                 line += error.object[: error.start].count(b"\n")
             raise UserError(
-                f"{path}:{line}: this is not {encoding} text. Save the file as UTF-8, or name its encoding with "
+                f"{path}:{line}: this is not {encoding} text ({getattr(error, 'reason', error)}). "
+                f"Save the file as UTF-8, or name its encoding with "
                 f"{flag('encoding')}: Excel on Windows writes cp1252, or utf-16 for Unicode text."
             ) from error
 

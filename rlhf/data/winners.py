@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 from rlhf.data.names import MODEL, REPLY_STEMS, family_of, marks_of, side_mark
 from rlhf.data.records import Reply
@@ -38,10 +38,10 @@ def is_tie(value: Any) -> bool:
 
 
 def names_a_side(value: Any) -> bool:
-    word = _word(_token(text(value)))
-    return _mark(word) is not None
+    return _mark(_word(_token(text(value)))) is not None
 
 
+@lru_cache(maxsize=1024)
 def _mark(word: str) -> str | None:
     """The mark in "Answer B is better". A bare number has none: 1 may be an index, a count from 1, or "A wins"."""
     word = re.sub(r"(is)?(much|slightly)?(better|best|preferred|wins?)$", "", word)
@@ -63,7 +63,7 @@ class Winners:
                 f"{flag('winner_values')} needs a different value for each of {shown(columns)}, then any for a tie. "
                 f"It has {shown(self.given)}."
             )
-        self.meanings: dict[str, int | None] = {v: n if n < len(columns) else TIE for n, v in enumerate(self.given)}
+        self.meanings = {v: n if n < len(columns) else TIE for n, v in enumerate(self.given)}
         self.seen: Counter[str] = Counter()
         self.first_unclear: tuple[str, str] | None = None
 
@@ -74,19 +74,17 @@ class Winners:
     def side(self, value: Any, place: str, replies: Sequence[Reply] = ()) -> int:
         """The index of the reply that a value names, or TIE."""
         token = _token(text(value))
-        if token not in self.meanings:
+        if (side := self.meanings.get(token)) is None:
             if _word(token) in NO_VOTE_WORDS:
                 raise Unusable(NO_VOTE)
-            self.meanings[token] = TIE if is_tie(token) else None if self.given else self._obvious(_word(token))
-        side = self.meanings[token]
+            if (side := TIE if is_tie(token) else None if self.given else self._obvious(_word(token))) is not None:
+                self.meanings[token] = side
         if not self.given and (side is None or (replies and replies[0].model)):
             side = self._by_name(token, side, replies)
         if token in self.seen or len(self.seen) <= VALUES_SHOWN:
             self.seen[token] += 1
         if side is None:
-            del self.meanings[token]  # there may be as many of these as rows
             self._unclear(token, place)
-        assert side is not None
         return side
 
     def finish(self) -> None:
@@ -101,7 +99,7 @@ class Winners:
             f"the value for each of {shown(self.columns)}, in that order, then any for a tie."
         )
 
-    def _unclear(self, token: str, place: str) -> None:
+    def _unclear(self, token: str, place: str) -> NoReturn:
         if self.given:
             raise Malformed(f"the vote {brief(token)} is not among the winner values {shown(self.given)}")
         # Skipping "Reply 0" would leave "Reply 1" to be read as the first, so such values cannot be skipped.
@@ -120,7 +118,8 @@ class Winners:
             return None
         family = family_of(mark)
         if self.marks and self.marks[0] in family:
-            return self.marks.index(mark) if mark in self.marks and self.marks[0] != "0" != self.marks[-1] else None
+            # Beside response_0 and response_1, "Answer 1" could be either.
+            return self.marks.index(mark) if mark in self.marks and "0" not in self.marks else None
         # The mark is a position, which is safe only if every way of ordering the replies agrees.
         by_eye = not self.marks or family[0] in ("left", "first")
         position = family.index(mark) - mark.isdecimal()

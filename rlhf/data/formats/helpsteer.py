@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from rlhf.data import names
 from rlhf.data.formats.base import FIRST, SECOND, TIE, Format, Vote, coded, replies_to
 from rlhf.data.messages import as_prompt, conversation, turn
 from rlhf.data.records import Comparison, Prompt
@@ -20,7 +21,7 @@ class HelpSteer(Format):
     @staticmethod
     def recognises(sample: Sample) -> bool:
         # Another table may have a winner, and beside it a strength that has no sign.
-        has_winner = sample.column("winner", "preferred", "preference", "choice") is not None
+        has_winner = sample.column(*names.WINNER) is not None
         return sample.has("response1", "response2") and sample.column(*STRENGTH) is not None and not has_winner
 
     def votes(self, row: Row) -> Iterator[Vote]:

@@ -14,6 +14,7 @@ from rlhf.data.source import DataSource, flag, listed
 from rlhf.data.winners import NO_VOTE, names_a_side
 from rlhf.errors import UserError
 
+LONGEST_CHOICE = 40
 OURS = "rlhf"  # the key under which `rlhf sample` keeps a task's true prompt and its models
 
 
@@ -33,7 +34,7 @@ class LabelStudio(Tool):
     settings = Tool.settings | {"labeling_config"}
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
-        self.ours = sample.has(OURS) or sample.get(f"data.{OURS}") is not None
+        self.ours = sample.has(OURS, "reply1") or sample.get(f"data.{OURS}") is not None
         if self.ours and not source.prompt:
             source = replace(source, prompt=f"{OURS}.prompt", chat=False)  # as in our record, a string is raw text
         super().__init__(sample, source)
@@ -48,9 +49,13 @@ class LabelStudio(Tool):
     @staticmethod
     def recognises(sample: Sample) -> bool:
         if isinstance(sample.get("data"), dict):
-            return sample.column("annotations", "completions", "predictions", f"data.{OURS}") is not None
+            return bool(sample.column("annotations", "completions", "predictions") or sample.get(f"data.{OURS}"))
         is_flat = sample.has("annotation_id") and sample.column("lead_time", "annotator") is not None
-        return is_flat or any(isinstance(_control(value), _Side | _Order) for value in sample.fields.values())
+        return (
+            is_flat
+            or sample.has(OURS, "reply1")
+            or any(isinstance(_control(value), _Side | _Order) for value in sample.fields.values())
+        )
 
     def task(self, row: Row) -> Row:
         fields = {"id": row.get("id")} | row.fields["data"] if _is_nested(row) else dict(row.fields)
@@ -123,12 +128,14 @@ class LabelStudio(Tool):
 
     def _flat_choices(self, sample: Sample) -> set[str]:
         """The columns of a flat export that hold bare choices, which look like any other field."""
-        return {
+        votes = {
             name
-            for name, value in sample.fields.items()
-            if isinstance(value, str) and not names.side_mark(name, (*names.REPLY_STEMS, *names.MODEL))
-            if not self.named and plain(name) not in names.ANNOTATOR and len(value) < 40 and names_a_side(value)
+            for row in ([] if self.named else sample.rows)
+            for name, value in row.fields.items()
+            if isinstance(value, str) and len(value) <= LONGEST_CHOICE and names_a_side(value)
         }
+        fields = (*names.REPLY_STEMS, *names.MODEL)
+        return {name for name in votes if not names.side_mark(name, fields) and plain(name) not in names.ANNOTATOR}
 
     def _flat_answers(self, row: Row) -> Iterator[Answers]:
         if _is_cancelled(row):

@@ -6,9 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf.data import names
-from rlhf.data.columns import PromptColumns, named_columns, no_column, only_column, reply_column
+from rlhf.data.columns import (
+    PromptColumns,
+    annotator_column,
+    named_columns,
+    no_column,
+    only_column,
+    optional_column,
+    reply_column,
+)
 from rlhf.data.formats.base import Format, PromptReader, Vote, judged, replies_to
-from rlhf.data.formats.table import Table, annotator_column
+from rlhf.data.formats.table import Table
 from rlhf.data.grouping import Groups
 from rlhf.data.messages import check_prompt
 from rlhf.data.records import Prompt, Reply
@@ -40,8 +48,8 @@ class Long(Format):
         if len(scores + ranks) != 1:
             raise UserError(f"{sample.place}: with one reply a row, name one column with {flag('scores')} or --ranks.")
         self.reply, self.value, self.highest_wins = reply, (scores + ranks)[0], bool(scores)
-        self.model = next(iter(named_columns(sample, source, "models")), None) or sample.column(*names.MODEL)
-        self.group = next(iter(named_columns(sample, source, "group")), None) or sample.column(*names.GROUP)
+        self.model = optional_column(sample, source, "models", names.MODEL)
+        self.group = optional_column(sample, source, "group", names.GROUP)
         self.annotator = annotator_column(sample, source)
 
     @staticmethod

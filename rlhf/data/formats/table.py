@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rlhf.data import names
-from rlhf.data.columns import PromptColumns, named_columns, no_column, only_column
+from rlhf.data.columns import PromptColumns, annotator_column, named_columns, no_column, only_column
 from rlhf.data.formats.base import Format, PromptReader, Vote, judged, replies_to
 from rlhf.data.records import Comparison, Prompt, Reply
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, plain, shown
@@ -129,13 +129,9 @@ def reply_columns(sample: Sample, source: DataSource) -> list[str]:
     if len(sets) != 1:
         raise UserError(
             f"{sample.place}: cannot tell which of the columns {shown(sample.fields)} hold the replies that were "
-            f"compared. Name them with {flag('replies')}, or force a known layout with --format."
+            f"compared. Name them with {flag('replies')}; with one reply a row, give --reply and --scores."
         )
     return sets[0]
-
-
-def annotator_column(sample: Sample, source: DataSource) -> str | None:
-    return next(iter(named_columns(sample, source, "annotator")), None) or sample.column(*names.ANNOTATOR)
 
 
 def _winner_columns(sample: Sample) -> list[str]:

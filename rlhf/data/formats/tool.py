@@ -54,7 +54,7 @@ class Tool(Format):
     def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
         tool = cls(sample, source)
         tasks = tool.tasks(sample.rows)
-        _, prompts = Table.prompt_reader(tasks, rows, tool.table_source(tasks, source, None))
+        _, prompts = Table.prompt_reader(tasks, rows, tool.table_source(tasks, tool.source, None))
         return rows, lambda row: prompts(tool.task(row))
 
     def tasks(self, rows: list[Row]) -> Sample:

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from rlhf.data.columns import PromptColumns
+from rlhf.data.columns import PromptColumns, annotator_column
 from rlhf.data.formats.base import FIRST, Format, Vote, replies_to, weight_and_margin
-from rlhf.data.messages import conversation, split_replies
+from rlhf.data.messages import continued, conversation, split_replies
 from rlhf.data.records import Comparison, Prompt
-from rlhf.data.row import Malformed, Row, Sample, Unusable, label, text
+from rlhf.data.row import Malformed, Row, Sample, Unusable, label, plain, text
 from rlhf.data.source import DataSource, flag
 
 SIDES = (
@@ -27,37 +27,34 @@ class Trl(Format):
     name = "trl"
     aliases = ("pairs", "sharegpt", "llama-factory")
     generality = 1
-    settings = frozenset({"prompt", "system"})
+    settings = frozenset({"prompt", "system", "annotator"})
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
         self.sides = next((sides for sides in SIDES if sample.has(*sides)), SIDES[0])
         self.prompt = PromptColumns(sample, source)
+        self.winner = sample.column("winner")
+        self.annotator = annotator_column(sample, source)
 
     @staticmethod
     def recognises(sample: Sample) -> bool:
         return any(sample.has(*sides) for sides in SIDES)
 
     def votes(self, row: Row) -> Iterator[Vote]:
+        if self.winner and plain(str(row.get(self.winner))) == plain(self.sides[1]):
+            raise Malformed(f"the rejected reply is the winner; name the columns with {flag('replies')} and --winner")
         prompt, texts = self._split(row, [row.need(side) for side in self.sides])
         get = row.fields.get
         replies = replies_to(prompt, texts, (get("chosen_model"), get("rejected_model")))
-        yield Comparison(prompt, replies, FIRST, label(get("annotator")), label(get("id")), *weight_and_margin(row))
+        yield Comparison(
+            prompt, replies, FIRST, label(row.get(self.annotator)), label(get("id")), *weight_and_margin(row)
+        )
 
     def _split(self, row: Row, sides: list[Any]) -> tuple[Prompt, list[Any]]:
         if not all(isinstance(side, list | dict) for side in sides):
             return (self.prompt.read(row), sides) if self.prompt.columns else _shared_start(*map(text, sides))
-        shared, replies = split_replies([conversation(side) for side in sides])
-        if not self.prompt.columns:
-            return shared, replies
-        prompt = self.prompt.read(row)
-        if not shared:
-            return prompt, replies
-        # Sides that hold the whole conversation often come with a copy of its question as `prompt`.
-        if isinstance(prompt, str) or shared[0]["role"] != "assistant":
-            has_system = isinstance(prompt, list) and prompt and prompt[0]["role"] == "system" != shared[0]["role"]
-            return [*prompt[:1], *shared] if has_system and isinstance(prompt, list) else shared, replies
-        return prompt + shared, replies
+        prompt = self.prompt.read(row) if self.prompt.columns else []
+        return split_replies([continued(prompt, conversation(side)) for side in sides])
 
 
 def _shared_start(chosen: str, rejected: str) -> tuple[str, list[str]]:
