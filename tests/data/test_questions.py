@@ -1,0 +1,96 @@
+"""Q&A layouts, prompts and candidates."""
+
+import pytest
+from jsonargparse import ArgumentParser
+
+from rlhf.data.read import read_candidates, read_comparisons, read_demonstrations, read_prompts
+from rlhf.data.records import Candidates, Demonstration, Reply
+from rlhf.data.source import DataSource
+from rlhf.data.tally import Tally
+from rlhf.data.write import to_json
+from rlhf.errors import UserError
+
+SYSTEM, ASK, ANSWER = (
+    {"role": r, "content": c} for r, c in (("system", "Be kind."), ("user", "Why?"), ("assistant", "So."))
+)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"Question": " Why?", "Answer": "So.\n"}, [ASK]),
+        ({"instruction": "Why?", "input": "", "output": "So.", "text": "all of it"}, [ASK]),
+        (
+            {"instruction": "Why?", "context": "Rain.", "response": "So."},
+            [{"role": "user", "content": "Why?\n\nRain."}],
+        ),
+        ({"instruction": "Why?", "output": "So.", "history": [["Why?", "So."]]}, [ASK, ANSWER, ASK]),
+        ({"system": "Be kind.", "prompt": "Why?", "completion": " So."}, [SYSTEM, ASK]),
+        ({"prompt": [ASK], "completion": [ANSWER]}, [ASK]),
+        ({"prompt": "Why?", "messages": [SYSTEM, ASK, ANSWER, ASK, ANSWER]}, [SYSTEM, ASK, ANSWER, ASK]),
+        ({"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]}, [ASK]),
+    ],
+)
+def test_layouts(row, prompt):
+    (demonstration,) = read_demonstrations([row])
+    assert demonstration == Demonstration(prompt, "So.")
+    assert list(read_demonstrations([to_json(demonstration)])) == [demonstration]
+    assert list(read_prompts([row])) == list(read_prompts([demonstration])) == [prompt]
+
+
+def test_raw_text_keeps_its_spaces(save):
+    source = {"path": save("a.csv", "start,end\nIt was, good \n"), "prompt": "start", "reply": "end", "chat": False}
+    assert list(read_demonstrations(source)) == [Demonstration("It was", " good ")]
+    assert list(read_demonstrations([{"text": " Plain. "}])) == [Demonstration("", " Plain. ")]
+
+
+def test_the_chosen_side_of_pairs_can_be_imitated(save):
+    path = save("a.jsonl", [{"prompt": "Why?", "chosen": [ASK, ANSWER], "rejected": []}])
+    assert list(read_demonstrations({"path": path, "reply": "chosen"})) == [Demonstration([ASK], "So.")]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"Frage": "q", "Antwort": "a"}, {"reply": "Antwort"}, "--prompt"),
+        ({"question": "q", "Antwort": "a"}, {}, "--reply"),
+        ({"question": "q", "answer": "a", "response": "b"}, {}, "could be the reply"),
+        ({"messages": [{"role": "agent", "content": "a"}]}, {}, "the role 'agent'"),
+        ({"question": "q", "answer": "a"}, {"colour": 1}, "no setting 'colour'"),
+    ],
+)
+def test_what_is_unclear_is_an_error(row, settings, message, save):
+    with pytest.raises(UserError, match=message):
+        list(read_demonstrations({"path": save("a.jsonl", [row]), **settings}))
+
+
+def test_unusable_conversations_are_counted():
+    tool = {"role": "tool", "content": "4"}
+    tally, conversations = Tally(), ([ASK, ANSWER, ASK], [ASK, tool, ANSWER], [ASK], [ANSWER])
+    assert list(read_demonstrations([{"messages": m} for m in conversations], tally)) == [Demonstration([ASK], "So.")]
+    assert (tally.read, len(tally.dropped)) == (4, 3)
+
+
+def test_prompts(save):
+    assert list(read_prompts(save("p.txt", "Why?\n\nWhy?\n"))) == [[ASK], [ASK]]
+    assert list(read_prompts(["It was", "Once"])) == ["It was", "Once"]
+    path = save("p.tsv", "Sentiment\tText\nPositive\tIt was\n")
+    assert list(read_prompts({"path": path, "prompt": "Text", "chat": False})) == ["It was"]
+    assert list(read_prompts(save("v.csv", "question,a,b,winner\nWhy?,x,y,1\nWhy?,x,z,0\n"))) == [[ASK]]
+
+
+def test_candidates():
+    record = Candidates("It was", (Reply(" good", "sft"), Reply("")))
+    assert list(read_candidates([to_json(record)])) == [record]
+    assert list(read_prompts([to_json(record)])) == ["It was"]
+    with pytest.raises(UserError, match="rlhf sample"):
+        list(read_candidates([{"question": "q"}]))
+
+
+def test_a_recipe_fills_the_source(save):
+    path = save("votes.csv", "question,a,b,best\nWhy?,x,y,2\n")
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--data", type=DataSource)
+    settings = f"{{path: {path}, prompt: question, replies: [a, b], winner: best, winner_values: [1, 2, 0]}}"
+    source = DataSource(**parser.parse_string(f"data: {settings}").data.as_dict())
+    assert [vote.ranks for vote in read_comparisons(source)] == [(2, 1)]
