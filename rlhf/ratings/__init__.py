@@ -1,0 +1,1 @@
+"""Bradley-Terry and Elo ratings, and agreement among labellers. Nothing here imports torch."""
