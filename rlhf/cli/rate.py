@@ -1,0 +1,76 @@
+"""`rlhf rate`: a leaderboard from votes, as a table, JSON or a plot."""
+
+import json
+import sys
+import typing
+from dataclasses import MISSING, asdict, fields
+from pathlib import Path
+from typing import Any
+
+import docstring_parser
+
+from rlhf.cli.parser import Parser, command_parser
+from rlhf.console import console, printable, say
+from rlhf.data.source import DataSource
+from rlhf.data.tally import Tally
+from rlhf.ratings.leaderboard import LEVEL, Leaderboard, RatingConfig, rate
+from rlhf.ratings.read import read_votes
+
+
+def main(name: str, arguments: list[str]) -> None:
+    parser = command_parser(name)
+    parser.add_argument("path", nargs="+", metavar="FILE", help="Comparisons that name their models, or battle logs.")
+    parser.add_argument("--json", action="store_true", help="Print the ratings as JSON.")
+    parser.add_argument("--plot", metavar="PICTURE", help="Also draw them, to a .png, .svg or .pdf file.")
+    add_settings(parser, RatingConfig)
+    add_settings(parser, DataSource)
+    options = parser.parse_args(arguments)
+    config, tally = settings_from(options, RatingConfig), Tally()
+    if options.plot:
+        from rlhf.ratings import plot  # matplotlib is slow to import
+
+        plot.check_plot_path(picture := Path(options.plot).expanduser())
+
+    with console.status("rating"):
+        board = rate(read_votes(settings_from(options, DataSource), tally), config)
+    if options.json:
+        about = {"method": board.method, "votes": board.votes, "prompts": board.prompts, "notes": board.notes}
+        print(json.dumps({"ratings": list(map(asdict, board.ratings))} | about | tally.as_dict()))
+    else:
+        encoding = sys.stdout.encoding
+        print(table(board).encode(encoding, "replace").decode(encoding), end="", flush=True)
+    for note in [f"{tally}."] * bool(tally.dropped or tally.warnings) + board.notes:
+        say(note, "yellow")
+    if options.plot:
+        plot.save_plot(board, picture)
+        say(f"Wrote {picture}.")
+
+
+def table(board: Leaderboard) -> str:
+    """Names come last and whole, so that no width of terminal or of character can cut them or shift a column."""
+    lines = [board.title, "", f"{'#':>3}  {'rating':>6}  {f'{LEVEL:.0%} interval':>14}  {'votes':>9}  model"]
+    for place, r in enumerate(board.ratings, 1):
+        name = printable(" ".join(r.name.split()))
+        lines.append(f"{place:>3}  {r.rating:>6.0f}  {r.low:>6.0f} to {r.high:>4.0f}  {r.votes:>9,}  {name}")
+    return "\n".join(lines) + "\n"
+
+
+def add_settings(parser: Parser, settings: Any) -> None:
+    """A flag for each optional field of a dataclass. Lists are words after the flag, and text stays as typed."""
+    helps = {param.arg_name: param.description for param in docstring_parser.parse(settings.__doc__).params}
+    for field in fields(settings):
+        if field.default is MISSING:
+            continue
+        how: dict[str, Any] = {"default": field.default}
+        kinds = typing.get_args(field.type) or (field.type,)
+        if field.type is bool:
+            how |= {"type": bool} if field.default else {"action": "store_true"}
+        elif any(typing.get_origin(kind) is list for kind in kinds):
+            how |= {"nargs": "+"}
+        elif str not in kinds:
+            how |= {"type": field.type}
+        parser.add_argument(f"--{field.name.replace('_', '-')}", help=helps[field.name], **how)
+
+
+def settings_from(options: Any, settings: Any) -> Any:
+    return settings(**{field.name: options[field.name] for field in fields(settings)})

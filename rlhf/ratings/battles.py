@@ -1,0 +1,117 @@
+"""Battle logs: two names and a winner a row, with no replies."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from rlhf.data import names
+from rlhf.data.columns import named_columns, no_column, only_column
+from rlhf.data.formats.base import weight_and_margin
+from rlhf.data.records import Reply
+from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, is_blank, label, plain, shown, text
+from rlhf.data.source import DataSource
+from rlhf.data.splits import split_key
+from rlhf.data.winners import Winners
+from rlhf.errors import UserError
+from rlhf.ratings.votes import LOSS, SAME_MODEL, TIE, WIN, Vote
+
+LONGEST_NAME = 200
+NAME_STEMS = (*names.MODEL, "system", "player")
+WINNER = (*names.WINNER, "result", "outcome")
+# In order of trust: Chatbot Arena gives the same question a new id each time that it is asked.
+PROMPT = (*names.PROMPT, "conversation_a", "prompt_id", "question_id")
+
+
+def is_battle_log(sample: Sample, source: DataSource) -> bool:
+    """Whether the rows name two models and have no columns of replies. Those that have are the importer's to read."""
+    if source.format or source.replies or source.scores or source.ranks or source.labeling_config:
+        return False
+    models = {column for pair in _name_columns(sample, source) for column in pair}
+    replies = names.marked_sets(sample.fields.keys() - models, tuple(filter(None, names.REPLY_STEMS)))
+    return bool(models) and not replies and not sample.has("chosen", "rejected")
+
+
+class BattleLog:
+    """The reader of one file. The importer's `Winners` reads the votes, so that both commands mean the same by them."""
+
+    def __init__(self, sample: Sample, source: DataSource) -> None:
+        self.winner = named_columns(sample, source, "winner") or [_winner_column(sample)]
+        self.models = self._choose(_name_columns(sample, source), sample)
+        self.winners = Winners(self.models, source, list(sample.fields))
+        self.prompt = named_columns(sample, source, "prompt") or list(filter(None, [sample.column(*PROMPT)]))
+        self.weight = sample.column("weight")
+
+    def votes(self, row: Row) -> Iterator[Vote | Unusable]:
+        """One item for each winner column."""
+        first, second = [_name(row, column) for column in self.models]
+        prompt = _key("\n".join([_question(row.get(column)) for column in self.prompt]))
+        weight = weight_and_margin(Row({"weight": row.get(self.weight)}, row.place))[0] if self.weight else 1.0
+        for column in self.winner:
+            try:
+                if column in self.models:  # a winner and a loser column
+                    side = self.models.index(column)
+                else:
+                    side = self.winners.side(row.get(column), row.place, (_unseen(first), _unseen(second)))
+            except Unusable as reason:
+                yield reason
+            else:
+                score = WIN if side == 0 else LOSS if side == 1 else TIE
+                yield Unusable(SAME_MODEL) if first == second else Vote(first, second, score, prompt, weight)
+
+    def finish(self) -> None:
+        self.winners.finish()
+
+    def _choose(self, pairs: list[list[str]], sample: Sample) -> list[str]:
+        """Where a log has ids as well as names, its winners point at one of the two: by column, mark or value."""
+
+        def is_meant(pair: list[str], row: Row) -> bool:
+            handles = [*pair, *(names.marks_of(pair) or []), *(str(row.get(column)) for column in pair)]
+            return plain(str(row.get(self.winner[0]))) in [plain(h) for h in handles if not h.isdecimal()]
+
+        meant = pairs if len(pairs) == 1 else [p for p in pairs if any(is_meant(p, row) for row in sample.rows)]
+        if len(meant) != 1:
+            choices = ", or in ".join(" and ".join(map(brief, pair)) for pair in pairs)
+            raise UserError(f"{sample.place}: the names could be in {choices}. Choose with --models FIRST SECOND.")
+        return meant[0]
+
+
+def _name_columns(sample: Sample, source: DataSource) -> list[list[str]]:
+    """Each two columns that may hold the models' names."""
+    if named := named_columns(sample, source, "models"):
+        return [named] if len(named) == 2 else []
+    sets = [found for found in names.marked_sets(sample.fields, NAME_STEMS) if len(found) == 2]
+    pairs = [list(found.values()) for found in sets]
+    for first, second in (("left", "right"), ("winner", "loser")):
+        columns = [sample.column(first) or "", sample.column(second) or ""]
+        if all(columns) and not any(first in found for found in sets) and not (pairs and first == "winner"):
+            pairs.append(columns)
+    return pairs
+
+
+def _winner_column(sample: Sample) -> str:
+    if (column := sample.column("winner") or only_column(sample, WINNER, "winner")) is None:
+        raise no_column(sample, "winner")
+    return column
+
+
+def _name(row: Row, column: str) -> str:
+    name = label(row.need(column)) or ""
+    if not name or len(name) > LONGEST_NAME or "\n" in name:
+        raise Malformed(f"{column!r} is {brief(name)}, not a model's name; --models chooses among {shown(row.fields)}")
+    return name
+
+
+@lru_cache(maxsize=1024)
+def _unseen(model: str) -> Reply:
+    return Reply("", model)
+
+
+def _question(value: Any) -> str:
+    if isinstance(value, list):  # a conversation: its turns all belong to the first question
+        value = next((turn for turn in value if not isinstance(turn, dict) or turn.get("role") != "system"), "")
+    return "" if is_blank(value) else str(value)
+
+
+@lru_cache(maxsize=4096)
+def _key(question: str) -> int | None:
+    return split_key(text(question)) if question.strip() else None
