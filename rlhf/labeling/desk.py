@@ -1,0 +1,182 @@
+"""Hands pairs to labellers and takes their answers. Memory changes only after the disk has."""
+
+import time
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlhf.data.records import Comparison
+from rlhf.data.write import to_json
+from rlhf.errors import UserError
+from rlhf.labeling.pairs import Pair, digest, turns
+from rlhf.labeling.store import Store
+
+RANKS = {"left": (1, 2), "right": (2, 1), "tie": (1, 1)}
+LONGEST_NAME = 64
+MAX_LABELLERS = 1000
+HOLD_SECONDS = 600  # how long a pair on one person's screen goes to the back of the others' queues
+
+
+@dataclass(frozen=True)
+class LabelConfig:
+    """How the work is shared out.
+
+    Args:
+        votes_per_pair: Stop offering a pair once it has this many votes. By default everybody may label everything.
+        overlap: The share of pairs that go to every labeller in their turn, so that agreement can be measured.
+        pairs_per_prompt: Use at most this many pairs of each prompt. By default, every two replies are a pair.
+        seed: Seeds the order of the pairs and their sides.
+    """
+
+    votes_per_pair: int | None = None
+    overlap: float = 0.1
+    pairs_per_prompt: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for key in ("votes_per_pair", "pairs_per_prompt"):
+            if (value := getattr(self, key)) is not None and value < 1:
+                raise UserError(f"{key} is {value}; give 1 or more.")
+        if not 0 <= self.overlap <= 1:
+            raise UserError(f"overlap is {self.overlap}; give a share from 0 to 1.")
+
+
+@dataclass(frozen=True)
+class Answer:
+    annotator: str  # as the record spells it
+    skipped: bool
+
+
+@dataclass
+class Labeller:
+    name: str
+    answers: dict[int, Answer] = field(default_factory=dict)  # by the pair's position, oldest first
+    on_screen: int | None = None
+    since: float = 0.0
+
+
+class Desk:
+    """Each call returns what that person's page shows next, which never holds a model's name. Not thread-safe."""
+
+    def __init__(
+        self, pairs: Sequence[Pair], store: Store, config: LabelConfig, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.pairs, self.store, self.config, self.clock = pairs, store, config, clock
+        self.position = {pair.id: i for i, pair in enumerate(pairs)}
+        self.votes = np.zeros(len(pairs), dtype=np.int64)
+        self.for_everybody = np.diff(np.floor(np.arange(len(pairs) + 1) * config.overlap)) > 0
+        self.labellers: dict[str, Labeller] = {}
+        self._resume()
+
+    def next(self, name: str) -> dict[str, Any]:
+        return self._view(self._labeller(name))
+
+    def vote(self, name: str, shown: str, choice: str, seconds: float = 0.0) -> dict[str, Any]:
+        """Record left, right, tie or skip for the pair that was shown under that id."""
+        person = self._labeller(name)
+        position, flipped = self._find(shown)
+        if choice != "skip" and choice not in RANKS:
+            raise UserError(f"The choice must be {', '.join(RANKS)} or skip.")
+        if position is None:
+            return self._view(person, "Not saved: that pair is no longer in this round")
+        if position in person.answers:  # from a second tab, or sent again after its answer was lost
+            return self._view(person, "You had already answered that pair; the first answer stands")
+        pair = self.pairs[position]
+        meta = {"time": datetime.now(UTC).isoformat(timespec="microseconds"), "seconds": round(seconds, 1)}
+        if choice == "skip":
+            self.store.skips.add({"id": pair.id, "annotator": person.name, "meta": meta})
+        else:
+            vote = Comparison(pair.prompt, pair.shown(flipped), RANKS[choice], person.name, pair.id, meta=meta)
+            self.store.votes.add(to_json(vote))
+        self._remember(person, position, Answer(person.name, choice == "skip"))
+        return self._view(person)
+
+    def undo(self, name: str, shown: str) -> dict[str, Any]:
+        """Take back an answer and show its pair again. The page says which, so that a repeat takes back no other."""
+        person = self._labeller(name)
+        position, _ = self._find(shown)
+        if position is None or position not in person.answers:
+            return self._view(person, "That answer was already undone")
+        answer = person.answers[position]
+        (self.store.skips if answer.skipped else self.store.votes).remove(answer.annotator, {self.pairs[position].id})
+        del person.answers[position]
+        self.votes[position] -= not answer.skipped
+        person.on_screen, person.since = position, self.clock()
+        return self._view(person)
+
+    def revisit(self, name: str) -> dict[str, Any]:
+        """Put the pairs that this person skipped back in their queue."""
+        person = self._labeller(name)
+        self.store.skips.remove(person.name, {self.pairs[i].id for i, a in person.answers.items() if a.skipped})
+        person.answers = {i: answer for i, answer in person.answers.items() if not answer.skipped}
+        return self._view(person)
+
+    def _resume(self) -> None:
+        found = []
+        for ledger in (self.store.votes, self.store.skips):
+            for record in ledger.records():
+                position = self.position.get(str(record.get("id")))
+                name, meta = record.get("annotator"), record.get("meta")
+                if position is not None and isinstance(name, str):
+                    when = str(meta.get("time")) if isinstance(meta, dict) else ""
+                    found.append((when, position, Answer(name, ledger is self.store.skips)))
+        for _, position, answer in sorted(found, key=lambda entry: entry[0]):
+            self._remember(self._labeller(answer.annotator), position, answer)
+
+    def _remember(self, person: Labeller, position: int, answer: Answer) -> None:
+        person.answers[position] = answer
+        self.votes[position] += not answer.skipped
+
+    def _labeller(self, name: str) -> Labeller:
+        name = " ".join(name.split())
+        if not 0 < len(name) <= LONGEST_NAME or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
+            raise UserError(f"Give a name of 1 to {LONGEST_NAME} printable characters.")
+        if name.casefold() not in self.labellers and len(self.labellers) >= MAX_LABELLERS:
+            raise UserError(f"One output takes at most {MAX_LABELLERS:,} labellers. Use a name that it already has.")
+        return self.labellers.setdefault(name.casefold(), Labeller(name))
+
+    def _open_to(self, person: Labeller) -> NDArray[np.bool_]:
+        wanted = self.for_everybody | (self.votes < (self.config.votes_per_pair or np.inf))
+        if person.on_screen is not None:
+            wanted[person.on_screen] = True
+        wanted[list(person.answers)] = False
+        return wanted
+
+    def _pick(self, wanted: NDArray[np.bool_]) -> int | None:
+        """The first of the pairs with the fewest votes, so that several people cover more ground than one."""
+        load = self.votes.astype(float)
+        for other in self.labellers.values():
+            if other.on_screen is not None and self.clock() - other.since < HOLD_SECONDS:
+                load[other.on_screen] += 1
+        load[self.for_everybody] = 0
+        return int(np.where(wanted, load, np.inf).argmin()) if wanted.any() else None
+
+    def _view(self, person: Labeller, notice: str | None = None) -> dict[str, Any]:
+        wanted = self._open_to(person)
+        if person.on_screen is None or not wanted[person.on_screen]:
+            person.on_screen, person.since = self._pick(wanted), self.clock()
+        skipped = sum(answer.skipped for answer in person.answers.values())
+        return {
+            "name": person.name,
+            "pair": None if person.on_screen is None else self._blind(self.pairs[person.on_screen], person),
+            "last": self.pairs[next(reversed(person.answers))].id if person.answers else None,
+            "voted": len(person.answers) - skipped,
+            "skipped": skipped,
+            "remaining": int(wanted.sum()),
+            "notice": notice,
+        }
+
+    def _blind(self, pair: Pair, person: Labeller) -> dict[str, Any]:
+        """The id carries the sides, so a vote means what was on the screen even after a restart with another seed."""
+        flipped = int(digest(self.config.seed, person.name.casefold(), pair.id), 16) % 2 == 1
+        left, right = pair.shown(flipped)
+        shown = f"{pair.id}-flipped" if flipped else pair.id
+        return {"id": shown, "turns": turns(pair.prompt), "left": left.text, "right": right.text}
+
+    def _find(self, shown: str) -> tuple[int | None, bool]:
+        return self.position.get(shown.removesuffix("-flipped")), shown.endswith("-flipped")

@@ -1,0 +1,105 @@
+"""Which two replies to put before a labeller, and in what order."""
+
+import hashlib
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import TypeAlias
+
+from rlhf.console import progress
+from rlhf.data.records import Candidates, Message, Prompt, Reply
+from rlhf.data.tally import Tally
+from rlhf.errors import UserError
+
+MAX_PAIRS = 200_000
+REPLIES_A_CALL = 64
+NO_PAIRS = "no prompt has two different replies. Sample more replies, from more models or at a higher temperature."
+
+Reward: TypeAlias = Callable[[list[Prompt], list[str]], Sequence[float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """Two different replies, sorted by text, so that neither their order nor the ids tell who wrote them."""
+
+    id: str
+    prompt_id: str
+    prompt: Prompt
+    replies: tuple[Reply, Reply]
+
+    def shown(self, flipped: bool) -> tuple[Reply, Reply]:
+        return (self.replies[1], self.replies[0]) if flipped else self.replies
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+def turns(prompt: Prompt) -> list[Message]:
+    """A prompt as a labeller reads it."""
+    return [Message(role="text to continue", content=prompt)] if isinstance(prompt, str) else prompt
+
+
+def make_pairs(candidates: Iterable[Candidates], seed: int, tally: Tally | None = None) -> list[Pair]:
+    """Every two replies to a prompt that read differently, shuffled, with each prompt once before any comes again."""
+    pairs: dict[str, Pair] = {}
+    for group in candidates:
+        prompt_id = digest(group.prompt)
+        # A text that several models wrote counts once, for whichever the seed picks, lest the first get all credit.
+        drawn = sorted((digest(seed, prompt_id, i), reply) for i, reply in enumerate(group.replies))
+        distinct = {reply.text.strip(): reply for _, reply in drawn}
+        if len(distinct) < 2 and tally is not None:
+            tally.drop("no two different replies")
+        replies = [(digest(text), distinct[text]) for text in sorted(distinct)]
+        for (first_id, first), (second_id, second) in combinations(replies, 2):
+            pair_id = digest(prompt_id, first_id, second_id)
+            pairs.setdefault(pair_id, Pair(pair_id, prompt_id, group.prompt, (first, second)))
+            if len(pairs) > MAX_PAIRS:
+                raise UserError(
+                    f"the replies make more than {MAX_PAIRS:,} pairs, the most for one round of labelling. "
+                    "Use fewer prompts, or fewer replies to each."
+                )
+    shuffled = list(pairs.values())
+    random.Random(seed).shuffle(shuffled)
+    rounds = _rounds(shuffled)
+    return sorted(shuffled, key=lambda pair: rounds[pair.id])
+
+
+def least_sure_first(pairs: Sequence[Pair], reward: Reward) -> list[Pair]:
+    """The pairs whose chance of winning is nearest a half come first: those whose scores are closest."""
+    prompts = {(pair.prompt_id, reply.text): pair.prompt for pair in pairs for reply in pair.replies}
+    keys = sorted(prompts)  # a prompt's replies side by side, so that the model can share its work on the prompt
+    batches = [keys[start : start + REPLIES_A_CALL] for start in range(0, len(keys), REPLIES_A_CALL)]
+    scores: dict[tuple[str, str], float] = {}
+    with progress("Scoring replies", len(batches)) as advance:
+        for batch in batches:
+            values = [float(value) for value in reward([prompts[key] for key in batch], [text for _, text in batch])]
+            if not all(map(math.isfinite, values)):
+                raise UserError("the reward model gave a score that is not finite. Try another, or omit --reward.")
+            scores.update(zip(batch, values, strict=True))
+            advance("")
+
+    def gap(pair: Pair) -> float:
+        first, second = (scores[pair.prompt_id, reply.text] for reply in pair.replies)
+        return abs(first - second)
+
+    return sorted(pairs, key=gap)
+
+
+def first_of_each_prompt(pairs: Sequence[Pair], count: int) -> list[Pair]:
+    rounds = _rounds(pairs)
+    return [pair for pair in pairs if rounds[pair.id] < count]
+
+
+def _rounds(pairs: Sequence[Pair]) -> dict[str, int]:
+    """For each pair's id, how many pairs of the same prompt come before it."""
+    seen: Counter[str] = Counter()
+    rounds = {}
+    for pair in pairs:
+        rounds[pair.id] = seen[pair.prompt_id]
+        seen[pair.prompt_id] += 1
+    return rounds

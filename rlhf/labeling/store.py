@@ -1,0 +1,114 @@
+"""The votes on disk. The file is valid comparisons at every instant, and a change is durable once its call returns."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlhf.errors import UserError
+
+
+def replace_file(path: Path, *chunks: bytes) -> None:
+    """Whatever stops this, the file is either as it was or whole."""
+    # A fixed name, so that what a kill leaves behind is reused rather than piled up.
+    copy = path.with_name(f".{path.name}.new")
+    with copy.open("wb") as file:
+        if path.exists():
+            shutil.copymode(path, copy)
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+    copy.replace(path)
+    if os.name == "posix":  # the rename is durable once the folder is; Windows cannot open a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+class Ledger:
+    """A JSONL file of records, each known by its `id` and `annotator`.
+
+    Every change writes a new copy and renames it over the old. An append would be cheaper, but a kill can cut one
+    short, and then no other tool could read the file. The copy starts from the disk, so lines from elsewhere stay.
+    """
+
+    def __init__(self, path: Path, required: frozenset[str]) -> None:
+        self.path = path
+        self.required = required
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        for number, line in enumerate(self._read().splitlines(), 1):
+            if line.strip():
+                yield self._parse(line, number)
+
+    def add(self, record: dict[str, Any]) -> None:
+        old = self._read()
+        line = f"{json.dumps(record, ensure_ascii=False)}\n".encode()
+        replace_file(self.path, old, b"" if old[-1:] in (b"", b"\n") else b"\n", line)
+
+    def remove(self, annotator: str, ids: set[str]) -> None:
+        def stays(line: bytes, number: int) -> bool:
+            record = self._parse(line, number) if line.strip() else {}
+            return record.get("annotator") != annotator or str(record.get("id")) not in ids
+
+        lines = self._read().splitlines(keepends=True)
+        replace_file(self.path, *(line for number, line in enumerate(lines, 1) if stays(line, number)))
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if not isinstance(record, dict) or not self.required <= record.keys():
+            raise UserError(
+                f"{self.path}:{number}: this is not a line that `rlhf label` wrote, so the file is left as it is. "
+                "Mend the line, or give --output a new name."
+            )
+        return record
+
+    def _read(self) -> bytes:
+        return self.path.read_bytes() if self.path.exists() else b""
+
+
+@dataclass(frozen=True)
+class Store:
+    """Skips are not judgements, so they have a file of their own beside the votes."""
+
+    votes: Ledger
+    skips: Ledger
+
+
+@contextmanager
+def open_store(output: Path) -> Iterator[Store]:
+    """The files behind `output`, for this process alone. The system frees the lock even if the process is killed."""
+    if output.suffix != ".jsonl":
+        raise UserError(f"{output}: votes are written as JSON lines, so give --output a name that ends in .jsonl.")
+    path = output.resolve()  # so that a link to the file shares its lock, and is not replaced by the rename
+    store = Store(
+        Ledger(path, frozenset({"prompt", "replies", "ranks"})),
+        Ledger(path.with_name(f"{path.name}.skipped"), frozenset({"id", "annotator"})),
+    )
+    with ExitStack() as held:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+            path.open("ab").close()
+        except Timeout:
+            raise UserError(
+                f"{output}: another `rlhf label` is writing this file. Use its page, which serves several people "
+                "at once, or give --output another name."
+            ) from None
+        except OSError as error:
+            raise UserError(f"{output}: cannot write there ({error.strerror}). Choose another --output.") from error
+        for ledger in (store.votes, store.skips):
+            for _ in ledger.records():  # a wrong file is refused now, before a reward model spends minutes
+                pass
+        yield store

@@ -1,0 +1,163 @@
+import json
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from rlhf.data.read import read_comparisons
+from rlhf.errors import UserError
+from rlhf.labeling.desk import HOLD_SECONDS, Desk, LabelConfig
+from rlhf.labeling.pairs import make_pairs
+from rlhf.labeling.store import open_store
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "votes.jsonl"
+
+
+@pytest.fixture
+def start(output, candidates):
+    """Each call is a restart on the same output."""
+    with ExitStack() as running:
+
+        def start(count, **settings):
+            running.close()
+            config = LabelConfig(**{"overlap": 0} | settings)
+            return Desk(make_pairs(candidates(count), config.seed), running.enter_context(open_store(output)), config)
+
+        yield start
+
+
+def good_side(pair):
+    return "left" if pair["left"].startswith("good") else "right"
+
+
+def answer(desk, name, choice=None):
+    """Answers the pair on this person's screen, by default for the good reply, and returns it."""
+    pair = desk.next(name)["pair"]
+    desk.vote(name, pair["id"], choice or good_side(pair))
+    return pair
+
+
+def test_the_reply_that_was_chosen_wins_on_whichever_side_it_was(start, output):
+    desk = start(40)
+    shown = [answer(desk, "a1") for _ in range(40)]
+    assert 10 < sum(good_side(pair) == "left" for pair in shown) < 30
+    assert "secret" not in json.dumps(shown)
+    for pair, vote in zip(shown, read_comparisons(output), strict=True):
+        assert [reply.text for reply in vote.replies] == [pair["left"], pair["right"]]
+        assert (vote.prompt, vote.annotator) == (pair["turns"], "a1")
+        assert vote.replies[vote.ranks.index(1)].model == "secret-tuned"
+        assert vote.replies[vote.ranks.index(2)].model == "secret-base"
+    assert desk.next("a1")["pair"] is None
+
+
+def test_a_page_left_open_over_a_change_of_seed_flips_nothing(start, output):
+    desk = start(12, seed=0)
+    shown = [desk.next(f"a{n}")["pair"] for n in range(12)]
+    desk = start(12, seed=1)
+    for n, pair in enumerate(shown):
+        desk.vote(f"a{n}", pair["id"], good_side(pair))
+    assert [vote.replies[vote.ranks.index(1)].model for vote in read_comparisons(output)] == ["secret-tuned"] * 12
+
+
+def test_a_restart_goes_on_and_can_undo_votes_and_skips_in_order(start, output):
+    desk = start(6)
+    shown = [answer(desk, "a1", choice) for choice in ("left", "skip", "tie")]
+    answer(desk, "a2", "right")
+    before = desk.next("a1")
+    desk = start(6)
+    assert desk.next(" A1 ") == before
+    assert (before["voted"], before["skipped"], before["remaining"]) == (2, 1, 3)
+    assert [vote.ranks for vote in read_comparisons(output)] == [(1, 2), (1, 1), (2, 1)]
+    for pair in reversed(shown):
+        assert desk.undo("a1", desk.next("a1")["last"])["pair"] == pair
+    assert [vote.annotator for vote in read_comparisons(output)] == ["a2"]
+    assert start(6).next("a1")["remaining"] == 6
+
+
+def test_a_repeated_request_changes_nothing(start, output):
+    desk = start(3)
+    answer(desk, "a1", "left")
+    pair = answer(desk, "a1", "left")
+    assert "already answered" in desk.vote("a1", pair["id"], "right")["notice"]
+    assert [vote.ranks for vote in read_comparisons(output)] == [(1, 2), (1, 2)]
+    desk.undo("a1", pair["id"])
+    assert "already undone" in desk.undo("a1", pair["id"])["notice"]
+    assert "no longer in this round" in desk.vote("a1", "unknown", "left")["notice"]
+    assert len(list(read_comparisons(output))) == 1
+
+
+def test_undo_takes_back_only_ones_own_vote(start, output):
+    desk = start(1)
+    pair = answer(desk, "a1")
+    answer(desk, "a2")
+    desk.undo("a1", pair["id"])
+    assert [vote.annotator for vote in read_comparisons(output)] == ["a2"]
+
+
+def test_skipped_pairs_can_be_revisited(start):
+    desk = start(1)
+    pair = answer(desk, "a1", "skip")
+    assert start(1).next("a1")["pair"] is None
+    assert start(1).revisit("a1")["pair"] == pair
+    assert start(1).next("a1")["pair"] == pair
+
+
+def test_people_share_the_work_except_for_the_overlap(start, output):
+    desk = start(20, overlap=0.1, votes_per_pair=1)
+    while busy := [name for name in ("a1", "a2") if desk.next(name)["pair"]]:
+        for name in busy:
+            answer(desk, name)
+    ids = [vote.id for vote in read_comparisons(output)]
+    assert len(set(ids)) == 20
+    assert {i for i in ids if ids.count(i) == 2} == {desk.pairs[9].id, desk.pairs[19].id}
+
+
+def test_a_pair_on_an_abandoned_screen_is_offered_again(start):
+    desk = start(3)
+    desk.clock = lambda: 0
+    first = desk.next("a1")["pair"]["turns"]
+    assert desk.next("a2")["pair"]["turns"] != first
+    desk.clock = lambda: HOLD_SECONDS
+    assert desk.next("a3")["pair"]["turns"] == first
+
+
+def test_a_failed_write_leaves_the_file_and_the_pair_as_they_were(start, output, monkeypatch):
+    desk = start(3)
+    answer(desk, "a1")
+    before = output.read_bytes(), desk.next("a1")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        answer(desk, "a1")
+    assert (output.read_bytes(), desk.next("a1")) == before
+
+
+def test_votes_from_elsewhere_and_the_files_mode_are_kept(start, output):
+    earlier = '{"prompt": "p",  "replies": [{"text": "x"}, {"text": "y"}], "ranks": [1, 2]}'
+    output.write_text(earlier)
+    output.chmod(0o600)
+    desk = start(2)
+    pair = answer(desk, "a1")
+    assert len(list(read_comparisons(output))) == 2
+    desk.undo("a1", pair["id"])
+    assert output.read_text() == earlier + "\n"
+    assert output.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_of_something_else_is_left_alone(start, output):
+    output.write_text('\n{"question": "p"}\n')
+    with pytest.raises(UserError, match=r"votes.jsonl:2: this is not a line that `rlhf label` wrote"):
+        start(1)
+    assert output.read_text() == '\n{"question": "p"}\n'
+
+
+@pytest.mark.parametrize("name", ["", "  ", "x" * 65, "a\x1b", "\ud800"])
+def test_names_that_cannot_be_stored(start, name):
+    with pytest.raises(UserError, match="Give a name"):
+        start(1).next(name)
