@@ -1,0 +1,59 @@
+"""Blind pair tasks for Label Studio, whose export imports with no flags."""
+
+import json
+import random
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rlhf.data.records import Candidates, Prompt
+from rlhf.errors import UserError
+from rlhf.labeling.pairs import NO_PAIRS, Pair, make_pairs
+from rlhf.labeling.store import replace_file
+
+CONFIG = """\
+<View>
+  <Style>.htx-text { white-space: pre-wrap; overflow-wrap: anywhere; }</Style>
+  <Text name="prompt" value="$prompt"/>
+  <Header value="Click the better reply"/>
+  <Pairwise name="preference" toName="reply1,reply2"/>
+  <View style="display: grid; grid-template-columns: 1fr 1fr; gap: 1em;">
+    <Text name="reply1" value="$reply1"/>
+    <Text name="reply2" value="$reply2"/>
+  </View>
+</View>
+"""
+
+
+def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Path:
+    """Write the tasks to `output` and the labelling XML beside it, and return the XML's path."""
+    if output.suffix.lower() != ".json":
+        raise UserError(f"{output}: Label Studio takes tasks as JSON, so give --output a name that ends in .json.")
+    config = output.with_suffix(".xml")
+    if config.is_file() and config.read_bytes() != CONFIG.encode():
+        raise UserError(f"{config}: already exists, and the labelling XML would replace it. Choose another --output.")
+    if not (pairs := make_pairs(candidates, seed)):
+        raise UserError(NO_PAIRS)
+    sides = random.Random(f"sides {seed}")
+    tasks = [_task(pair, flipped=sides.random() < 0.5) for pair in pairs]
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        config.write_bytes(CONFIG.encode())
+        replace_file(output, json.dumps(tasks, ensure_ascii=False, indent=1).encode(), b"\n")
+    except OSError as error:
+        raise UserError(f"{output}: cannot write there ({error.strerror}). Choose another --output.") from error
+    return config
+
+
+def _task(pair: Pair, flipped: bool) -> dict[str, Any]:
+    first, second = pair.shown(flipped)
+    hidden = {"prompt": pair.prompt, "models": [first.model, second.model]}  # the XML shows none of this
+    return {"data": {"prompt": _display(pair.prompt), "reply1": first.text, "reply2": second.text, "rlhf": hidden}}
+
+
+def _display(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1:
+        return prompt[0]["content"]
+    return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in prompt)
