@@ -1,0 +1,63 @@
+import json
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from rlhf.cli import label, main
+
+
+def write_samples(path, *groups):
+    records = ({"prompt": f"p{n}", "replies": [{"text": text} for text in texts]} for n, texts in enumerate(groups))
+    path.write_text("\n".join(map(json.dumps, records)))
+
+
+@pytest.fixture(autouse=True)
+def desks(tmp_path, monkeypatch):
+    """The desks that the command would have served."""
+    monkeypatch.chdir(tmp_path)
+    write_samples(tmp_path / "samples.jsonl", ["0", "5", "7"], ["1", "9", "1.5"], ["same", "same"])
+    desks = []
+    monkeypatch.setattr(label, "serve", lambda desk, listener: desks.append(desk))
+    return desks
+
+
+def run(*arguments):
+    return main(["label", "samples.jsonl", "--output", "votes.jsonl", "--port", "0", *arguments])
+
+
+def test_a_reward_model_picks_and_orders_the_pairs(desks, monkeypatch, capsys):
+    models = {"runs/x/reward": lambda prompts, replies: [float(reply) for reply in replies]}
+    monkeypatch.setitem(sys.modules, "rlhf.rewards.model", SimpleNamespace(RewardModel=models.get))
+    assert run("--reward", "runs/x/reward", "--pairs-per-prompt", "1") == 0
+    assert [[reply.text for reply in pair.replies] for pair in desks[0].pairs] == [["1", "1.5"], ["5", "7"]]
+    assert "1 dropped: no two different replies" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--output", "./samples.jsonl"], "a file of their own"),
+        (["--output", "votes.csv"], "ends in .jsonl"),
+        (["--output", "samples.jsonl/votes.jsonl"], "cannot write there"),
+        (["--votes-per-pair", "0"], "give 1 or more"),
+        (["--overlap", "10"], "from 0 to 1"),
+        (["--port", "70000"], "65535"),
+    ],
+)
+def test_mistakes(arguments, message, desks, capsys):
+    assert (run(*arguments), desks) == (2, [])
+    assert message in capsys.readouterr().err
+
+
+def test_nothing_to_label(tmp_path, capsys):
+    write_samples(tmp_path / "samples.jsonl", ["same", "same"])
+    assert run() == 2
+    assert "samples.jsonl: no prompt has two different replies" in capsys.readouterr().err
+
+
+def test_a_port_in_use(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert run("--port", str(taken.getsockname()[1])) == 2
+    assert "Choose another with --port" in capsys.readouterr().err
