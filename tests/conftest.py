@@ -1,0 +1,61 @@
+import functools
+import os
+
+import pytest
+
+# Tiny models gain nothing from threads, and lose much when another process has a core.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+FAST = {"precision": "fp32", "learning_rate": 1e-2}
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """`model(kind)` is the folder of a tiny language model of that architecture."""
+    from tests import tiny
+
+    return functools.cache(lambda kind="llama": tiny.save_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def sft(model, tmp_path_factory):
+    """`sft(kind)` is the result of fine-tuning that model with LoRA."""
+    from rlhf import SFTConfig, SFTTrainer
+    from tests import tiny
+
+    @functools.cache
+    def train(kind="llama"):
+        rows = [row | {"answer": f"{row['answer']} {tiny.WORDS[n % 2]}"} for n, row in enumerate(tiny.questions(200))]
+        return SFTTrainer(model(kind), rows, SFTConfig(epochs=3, **FAST), output=tmp_path_factory.mktemp("sft")).train()
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def reward(sft, tmp_path_factory):
+    """`reward(kind)` is the result of training a reward model, which likes "good", from that SFT model."""
+    from rlhf import RewardConfig, RewardTrainer
+    from tests import tiny
+
+    @functools.cache
+    def train(kind="llama"):
+        config, output = RewardConfig(epochs=2, **FAST), tmp_path_factory.mktemp("reward")
+        return RewardTrainer(sft(kind).model, tiny.pairs(300, noise=0.05), config, output=output).train()
+
+    return train
+
+
+@pytest.fixture
+def policy():
+    """`policy(folder, **settings)` loads a trainable policy, in fp32 unless the settings say otherwise."""
+    from rlhf.config import SharedConfig
+    from rlhf.engine.machine import Machine
+    from rlhf.engine.policy import Policy
+    from rlhf.models.tokenizers import load_encoder
+
+    def load(folder, **settings):
+        config, name = SharedConfig(**{"precision": "fp32", **settings}), str(folder)
+        return Policy(name, load_encoder(name, 256), Machine(config.precision), config, train=True)
+
+    return load

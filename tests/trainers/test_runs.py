@@ -1,0 +1,93 @@
+"""What holds for every stage: cutting, ranks, seeds, resuming, and a folder that is never mixed with another run."""
+
+import subprocess
+import sys
+
+import pytest
+
+from rlhf import SFTConfig, SFTTrainer, UserError
+from rlhf.engine.optimizer import Optimizer
+from tests import tiny
+from tests.trainers.stages import STAGES, trainer
+
+
+def metrics(folder):
+    return [{k: v for k, v in row.items() if k != "seconds"} for row in tiny.rows_of(folder / "metrics.jsonl")]
+
+
+def assert_same_updates(first, second):
+    for ours, theirs in zip(metrics(first), metrics(second), strict=True):
+        assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-4)
+    assert tiny.same_weights(first / "model", second / "model", 2e-4)
+
+
+@pytest.mark.parametrize("kind", tiny.FAMILIES)
+@pytest.mark.parametrize("stage", STAGES)
+def test_micro_batches_do_not_change_the_update(stage, kind, sft, tmp_path):
+    for tokens in (1, 60, 9999):
+        trainer(stage, sft(kind).model, tmp_path / str(tokens), micro_batch_tokens=tokens).train()
+    assert_same_updates(tmp_path / "1", tmp_path / "9999")
+    assert_same_updates(tmp_path / "60", tmp_path / "9999")
+
+
+def test_two_ranks_take_the_same_steps_as_one_and_skip_a_nan_together(sft, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    script = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.trainers.stages"]
+    subprocess.run([*launch, *script, sft().model, tmp_path / "two"], check=True, timeout=240)
+    for stage in STAGES:
+        alone = trainer(stage, sft().model, tmp_path / stage).train()
+        together = trainer(stage, sft().model, tmp_path / "two" / stage).train()
+        assert_same_updates(tmp_path / stage, tmp_path / "two" / stage)
+        figure = {"sft": "loss", "reward": "log_loss", "ppo": "reward_after"}[stage]
+        assert getattr(together, figure) == pytest.approx(getattr(alone, figure), rel=1e-3)
+    assert [row["skipped"] for row in metrics(tmp_path / "two" / "nan")] == [0, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_seed_repeats_bit_for_bit_and_another_does_not(stage, model, tmp_path):
+    a, b, c = (trainer(stage, model(), tmp_path / str(n), seed=seed).train().model for n, seed in enumerate((1, 1, 2)))
+    assert tiny.same_weights(a, b)
+    assert not tiny.same_weights(a, c, 1e-3)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_interrupted_stage_ends_as_an_unbroken_one(stage, sft, tmp_path, monkeypatch, capsys):
+    whole, broken, take_step = tmp_path / "whole", tmp_path / "broken", Optimizer.step
+    trainer(stage, sft().model, whole).train()
+
+    def interrupt(self, *arguments):
+        if (broken / "metrics.jsonl").exists() and len(metrics(broken)) == 3:
+            raise KeyboardInterrupt
+        return take_step(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Optimizer, "step", interrupt)
+        trainer(stage, sft().model, broken).train()
+    (broken / "checkpoint.partial").write_text("half a checkpoint")
+    trainer(stage, sft().model, broken, save_every=3).train()
+    assert "going on from step 2" in capsys.readouterr().err
+    assert tiny.same_weights(whole / "model", broken / "model")
+    assert metrics(whole) == metrics(broken)
+    if stage == "ppo":
+        assert tiny.rows_of(whole / "samples.jsonl") == tiny.rows_of(broken / "samples.jsonl")
+
+
+def test_a_finished_stage_is_kept_and_a_different_run_is_named_and_refused(model, tmp_path):
+    rows = tiny.questions(20)
+    first = SFTTrainer(model(), rows, output=tmp_path).train()
+    assert SFTTrainer(model(), rows, output=tmp_path).train() == first
+    for arguments, message in [
+        ((model(), rows, SFTConfig(seed=3)), "seed was 0 and is now 3"),
+        ((model(), rows[1:]), "the data changed"),
+        ((model("gpt2"), rows), "the model changed"),
+    ]:
+        with pytest.raises(UserError, match=f"(?s){message}.*--from sft"):
+            SFTTrainer(*arguments, output=tmp_path).train()
+
+
+def test_a_folder_of_other_files_or_one_in_use_is_not_written(model, tmp_path):
+    busy = SFTTrainer(model(), tiny.questions(20), output=tmp_path / "busy")
+    with busy.stage.locked(), pytest.raises(UserError, match="another run is writing"):
+        busy.train()
+    with pytest.raises(UserError, match="not a run's"):
+        SFTTrainer(model(), tiny.questions(20), output=tmp_path).train()
