@@ -3,7 +3,6 @@
 import ast
 import json
 import math
-import re
 import reprlib
 import unicodedata
 from collections.abc import Iterable
@@ -148,13 +147,11 @@ def label(value: Any) -> str | None:
 
 
 def number(value: Any) -> float | None:
-    """A finite number, or None where the value is blank or N/A."""
+    """A finite number, or None where the value is blank or N/A. Beside 4,5 a 1.200 is ambiguous, so no commas."""
     if is_blank(value) or (isinstance(value, str) and plain(value) in ("na", "nan", "null", "none")):
         return None
     try:
-        # A comma before three digits could separate thousands.
-        decimal_comma = isinstance(value, str) and "," in value and re.fullmatch(r"\s*-?\d+,\d\d?\s*", value)
-        if math.isfinite(result := float(value.replace(",", ".") if decimal_comma else value)):
+        if math.isfinite(result := float(value)):
             return result
     except (TypeError, ValueError, OverflowError):
         pass

@@ -79,7 +79,7 @@ def _csv_cells(path: str, source: DataSource, delimiter: str, padded: bool = Fal
     line = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) and cells != ["```"]:  # a table copied from a chat keeps its fence
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

@@ -38,6 +38,7 @@ def workbook(path, **sheets):
     ("name", "content"),
     [
         ("a.csv", CSV),
+        ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", "sep=;\n" + CSV.replace(",", ";").replace("é;", "é,")),
         ("a.csv", "Help desk, 2026\n,\n" + CSV.replace("question,answer\n", " Question ,ANSWER\n\n")),

@@ -79,7 +79,9 @@ def test_several_winner_columns_are_several_votes(save, verdicts):
 
 
 def test_scores_and_ranks(save, verdicts):
-    assert verdicts(save("v.csv", "prompt;a;b;score_b;score_a\nWhy?;one;two;10;9,5\n")) == ["two>one"]
+    assert verdicts(save("v.csv", "prompt;a;b;score_b;score_a\nWhy?;one;two;10;9.5\n")) == ["two>one"]
+    with pytest.raises(UserError, match=r"such as 3 or 4\.5, not '9,5'"):
+        verdicts(save("v.csv", "prompt;a;b;score_b;score_a\nWhy?;one;two;1.200;9,5\n"))
     assert verdicts(save("v.csv", "prompt,a,b,c,rank_a,rank_b,rank_c\nWhy?,x,y,z,2,2,1\n")) == ["z>x=y"]
     path = save("v.csv", table("prompt,a,b,n_a,n_b", "1,2"))
     assert verdicts(path, scores=["n_a", "n_b"]) == ["two>one"]
