@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlhf.config import KL, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, Split  # noqa: F401
+    from rlhf.data.importing import import_comparisons  # noqa: F401
     from rlhf.data.source import DataSource  # noqa: F401
     from rlhf.errors import UserError  # noqa: F401
     from rlhf.rewards.model import RewardModel  # noqa: F401
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 # Each name is imported at its first use, so that commands which need no torch start at once.
 _MODULES = {
     **dict.fromkeys(["KL", "LoRA", "PPOConfig", "Reward", "RewardConfig", "SFTConfig", "Split"], "config"),
+    "import_comparisons": "data.importing",
     "DataSource": "data.source",
     "UserError": "errors",
     "RewardModel": "rewards.model",

@@ -229,3 +229,28 @@ class Reward:
             raise UserError(f"label, logit and reply_only are for models, not for the function {self.function}.")
         if not math.isfinite(self.weight):
             raise UserError(f"a reward's weight must be a finite number, not {self.weight}.")
+
+
+@dataclass(frozen=True)
+class SampleConfig:
+    """How `rlhf sample` draws replies.
+
+    Args:
+        samples: Replies from each model to each prompt. Default: 2 from a lone model, otherwise 1.
+        max_new_tokens: Most tokens in a reply.
+        max_length: Most tokens in a prompt and its reply together; the model's own limit applies if it is lower.
+        temperature: Divides the logits.
+        seed: Seeds the sampling.
+        system: A system prompt in place of the one that each model was trained with.
+    """
+
+    samples: int | None = None
+    max_new_tokens: int = 256
+    max_length: int = 4096
+    temperature: float = 1.0
+    seed: int = 0
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        _within(self, "samples max_new_tokens max_length temperature", 0, above=True)
+        _within(self, "seed", 0)

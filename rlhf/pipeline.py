@@ -10,14 +10,14 @@ from typing import Any
 
 from rlhf.config import Reward
 from rlhf.console import say
-from rlhf.data.tally import Tally
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
 from rlhf.models.folders import read_config, resolve
 from rlhf.recipe import CONFIGS, OWN_REWARD, RUN_WIDE, Recipe
 from rlhf.rewards.weighted import term_of
-from rlhf.trainers.base import Result, Trainer, with_chat
+from rlhf.trainers.base import Result, Trainer
+from rlhf.trainers.fitness import check_kinds
 from rlhf.trainers.ppo import PPOTrainer
 from rlhf.trainers.reward import RewardTrainer
 from rlhf.trainers.sft import SFTTrainer
@@ -41,6 +41,8 @@ def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = No
         for row in _rows(recipe, stage, section.eval_data)
     }
     trainers = {stage: _trainer(recipe, stage, judged) for stage in stages}
+    if {"reward", "ppo"} <= set(stages) and recipe.stages["ppo"].uses_own_reward:
+        check_kinds("the reward model", trainers["reward"].chat, trainers["ppo"].chat)
     if redo_from:
         machine.once(lambda: _set_aside(recipe, redo_from, machine))
     results = {}
@@ -54,7 +56,7 @@ def _needs(recipe: Recipe, stage: str) -> list[str]:
     section, needs = recipe.stages[stage], []
     if stage != "sft" and "sft" in recipe.stages and not (section.model and (stage == "reward" or section.reference)):
         needs.append("sft")
-    if stage == "ppo" and any(term and term.model == OWN_REWARD for term in (*section.rewards, section.judge)):
+    if stage == "ppo" and section.uses_own_reward:
         needs.append("reward")
     return needs
 
@@ -75,7 +77,7 @@ def _check_finished(recipe: Recipe, earlier: Stage, stage: str) -> None:
 
 
 def _rows(recipe: Recipe, stage: str, data: Any) -> Any:
-    return TRAINERS[stage].read(with_chat(data, recipe.stages[stage].config.chat), Tally())
+    return TRAINERS[stage].read(data, chat=recipe.stages[stage].config.chat)
 
 
 def _trainer(recipe: Recipe, stage: str, judged: set[int]) -> Trainer:

@@ -1,26 +1,37 @@
 """A recipe: one YAML file for a whole run, with overrides from the command line. No torch is needed to read one."""
 
 import os
-from dataclasses import asdict, dataclass, field, fields
+import re
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace, set_parsing_settings
+from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
 from rlhf.config import KL, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, SharedConfig, Split, StageConfig
-from rlhf.data.source import DataSource, relative_to
+from rlhf.data.source import DataSource, is_hub_name, source_from
 from rlhf.errors import UserError
 
 CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
 RUN_WIDE = ("system", "split", "chat")  # no stage may have its own
 OWN_REWARD = "reward"
+SEE_HELP = "The keys are listed by `rlhf run --help`."
 MAX_BYTES = 1 << 20
 
 _INSTALLED = Path(__file__).parent / "bundled"
 BUNDLED = (_INSTALLED if _INSTALLED.is_dir() else Path(__file__).parent.parent) / "recipes"
 
-Source = str | list[str] | DataSource | None
+
+@dataclass(frozen=True)
+class DataKeys(DataSource):
+    """Some of a data source's keys: an override may set one without repeating the path."""
+
+    path: str | list[str] = ""
+
+
+Source = str | list[str] | DataKeys | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,10 @@ class Section:
     reference: str | None = None
     rewards: list[Reward] = field(default_factory=list)
     judge: Reward | None = None
+
+    @property
+    def uses_own_reward(self) -> bool:
+        return any(term and term.model == OWN_REWARD for term in (*self.rewards, self.judge))
 
 
 @dataclass(frozen=True)
@@ -73,22 +88,46 @@ def find_recipe(name: str) -> Path:
 
 def load_recipe(name: str, overrides: list[str] | None = None) -> Recipe:
     """Paths in the file are relative to it, and those in `overrides` to the working folder."""
-    path, overrides = find_recipe(name), overrides or []
+    path = find_recipe(name)
     parser = add_recipe_arguments(ArgumentParser(exit_on_error=False))
-    text, absent = _read(path)
+    written = _anchored(_parse_file(parser, path), path.parent)
     try:
-        given = _anchored(parser.parse_string(text, path, defaults=False), path.parent)
-        stages = {stage for stage in CONFIGS if stage in given and stage not in absent}
-        if any(word.partition("=")[0] == "--ppo.rewards" for word in overrides):
-            given.pop("ppo.rewards")  # or the new list would be merged into the old, term by term
-        given = _anchored(parser.parse_args(overrides, given, defaults=False), Path())
+        typed = parser.parse_args(_spelled_out(overrides or []), defaults=False).as_dict()
     except ArgumentError as error:
-        raise UserError(f"{path}: {error}\nThe keys are listed by `rlhf run --help`.") from error
-    settings = given.as_dict()
+        raise UserError(f"{error}\n{SEE_HELP}") from error
+    settings = _overridden(written, _anchored(typed, Path()))
     try:
-        return _recipe(settings, [stage for stage in CONFIGS if stage in stages or settings.get(stage)], path)
+        return _recipe(settings, [stage for stage in CONFIGS if stage in settings], path)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
+
+
+def _parse_file(parser: ArgumentParser, path: Path) -> dict[str, Any]:
+    text, absent = _read(path)
+    with TemporaryDirectory() as folder:  # the parser gives line numbers only for a file
+        (copy := Path(folder, "recipe.yaml")).write_text(text, encoding="utf-8")
+        try:
+            written = parser.parse_path(copy, defaults=False).as_dict()
+        except ArgumentError as error:
+            raise UserError(f"{str(error).replace(str(copy), str(path))}\n{SEE_HELP}") from error
+    return {key: value for key, value in written.items() if key not in absent}
+
+
+def _spelled_out(overrides: list[str]) -> list[str]:
+    """`--sft.data FILE` as `--sft.data.path FILE`, which a later `--sft.data.prompt` adds to and does not replace."""
+    words = [part for word in overrides for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return [
+        f"{word}.path" if re.fullmatch(r"--\w+\.(eval_)?data", word) and not re.match(r"\{|null$", value) else word
+        for word, value in zip(words, [*words[1:], ""], strict=False)
+    ]
+
+
+def _overridden(old: Any, new: Any) -> Any:
+    """Mappings merge key by key, except that new data or a new judge keeps nothing of the old."""
+    if not (isinstance(old, dict) and isinstance(new, dict)) or "path" in new:
+        return new
+    judged = {"judge": new["judge"]} if {"model", "function"} & set(new.get("judge") or ()) else {}
+    return old | {key: _overridden(old.get(key), value) for key, value in new.items()} | judged
 
 
 def _read(path: Path) -> tuple[str, set[str]]:
@@ -116,33 +155,33 @@ def _read(path: Path) -> tuple[str, set[str]]:
     return text, absent
 
 
-def _anchored(given: Namespace, folder: Path) -> Namespace:
-    """Make every path absolute, and every `data` a mapping, to which an override can then add a key."""
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings with every path made absolute, and the short forms of data and a judge written out."""
 
     def place(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path))
 
-    def model(name: str) -> str:
-        return place(name) if name.startswith((".", "~")) or os.path.isdir(place(name)) else name
+    def anchor(key: str, value: Any) -> Any:
+        match key, value:
+            case "data" | "eval_data", str() | list():
+                return anchor(key, {"path": value})
+            case "judge", str():
+                return anchor(key, {"model": value})
+            case "path" | "rewards", list():
+                return [anchor(key, item) for item in value]
+            case _, dict():
+                return {name: anchor(name, item) for name, item in value.items()}
+            case "path", str() if not is_hub_name(value, folder):
+                return place(value)
+            case "output" | "labeling_config" | "join", str():
+                return place(value)
+            case "model" | "init" | "reference", str() if value != OWN_REWARD:
+                return place(value) if value.startswith((".", "~")) or os.path.isdir(place(value)) else value
+            case "function", str() if (parts := value.rpartition(":"))[0].endswith(".py"):
+                return f"{place(parts[0])}:{parts[2]}"
+        return value
 
-    if given.get("output"):
-        given["output"] = place(given["output"])
-    for key in ("model", "reward.model", "ppo.init", "ppo.reference"):
-        if given.get(key):
-            given[key] = model(given[key])
-    for key in (f"{stage}.{name}" for stage in CONFIGS for name in ("data", "eval_data")):
-        if value := given.get(key):
-            source = DataSource(value) if isinstance(value, str | list) else DataSource(**value.as_dict())
-            given[key] = Namespace(**asdict(relative_to(source, os.path.abspath(folder))))
-    if isinstance(given.get("ppo.judge"), str):
-        given["ppo.judge"] = Namespace(model=given["ppo.judge"])
-    for term in filter(None, [*(given.get("ppo.rewards") or []), given.get("ppo.judge")]):
-        if term.get("model") not in (None, OWN_REWARD):
-            term["model"] = model(term["model"])
-        file, _, function = (term.get("function") or "").rpartition(":")
-        if file.endswith(".py"):
-            term["function"] = f"{place(file)}:{function}"
-    return given
+    return anchor("", settings)
 
 
 def _recipe(settings: dict[str, Any], stages: list[str], path: Path) -> Recipe:
@@ -162,9 +201,8 @@ def _recipe(settings: dict[str, Any], stages: list[str], path: Path) -> Recipe:
             raise UserError(f"in `{stage}`, {error}") from error
         if sections[stage].data is None and (stage != "ppo" or stages == ["ppo"]):
             raise UserError(f"`{stage}.data` is not set; give a file or a Hub data set.")
-    if (ppo := sections.get("ppo")) and "reward" not in sections:
-        if any(term and term.model == OWN_REWARD for term in (*ppo.rewards, ppo.judge)):
-            raise UserError("PPO has no reward model to use; add a `reward` stage, or set `ppo.rewards`.")
+    if "ppo" in sections and sections["ppo"].uses_own_reward and "reward" not in sections:
+        raise UserError("PPO has no reward model to use; add a `reward` stage, or set `ppo.rewards`.")
     return Recipe(settings["model"], Path(settings.get("output") or f"runs/{path.stem}").absolute(), sections)
 
 
@@ -174,8 +212,8 @@ def _section(stage: str, shared: dict[str, Any], own: dict[str, Any]) -> Section
         config["lora"] = shared["lora"] | config["lora"]
     return Section(
         _config(CONFIGS[stage], shared | config),
-        data=DataSource(**own["data"]) if own.get("data") else None,
-        eval_data=DataSource(**own["eval_data"]) if own.get("eval_data") else None,
+        data=source_from(own["data"]) if own.get("data") else None,
+        eval_data=source_from(own["eval_data"]) if own.get("eval_data") else None,
         model=own.get("model") or own.get("init"),
         reference=own.get("reference"),
         rewards=[Reward(**term) for term in own.get("rewards") or [{"model": OWN_REWARD}]],

@@ -1,6 +1,7 @@
 """The `rlhf` command. A command's module is imported only when it runs, so that the others start at once."""
 
 import importlib
+import os
 import sys
 
 from rlhf.errors import UserError
@@ -41,6 +42,9 @@ def main(arguments: list[str] | None = None) -> int:
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in `| head`; Python would try to flush the pipe again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

@@ -2,14 +2,10 @@
 
 import json
 import operator
-import typing
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from itertools import takewhile
-from typing import Any
 
-import docstring_parser
-
-from rlhf.cli.parser import Parser, command_parser
+from rlhf.cli.parser import Parser, add_settings, command_parser, settings_from
 from rlhf.console import console, printable
 from rlhf.data.formats import formats
 from rlhf.data.importing import import_comparisons
@@ -24,7 +20,7 @@ STATUS_EVERY = 10_000  # votes
 
 def main(name: str, arguments: list[str]) -> None:
     options = _parser(name).parse_args(arguments)
-    source = DataSource(**{field.name: options[field.name] for field in fields(DataSource)})
+    source = settings_from(options, DataSource)
     summary = LabelSummary()
     with console.status("reading") as status:
 
@@ -50,22 +46,13 @@ def main(name: str, arguments: list[str]) -> None:
 
 
 def _parser(name: str) -> Parser:
-    """A flag for each field of DataSource. Lists are words after the flag, and every word stays text."""
     parser = command_parser(name)
     parser.add_argument("path", nargs="+", metavar="FILE", help="Files of labels, or a Hub data set.")
     parser.add_argument("--output", required=True, help="The JSON Lines file to write.")
     parser.add_argument("--to", choices=("comparisons", "pairs"), default="comparisons", help="Pairs are TRL's layout.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
     parser.add_argument("--json", action="store_true", help="Print the summary as JSON.")
-    helps = {param.arg_name: param.description for param in docstring_parser.parse(DataSource.__doc__ or "").params}
-    helps["format"] = f"{helps['format']} One of {', '.join(layout.name for layout in formats())}."
-    for field in fields(DataSource)[1:]:
-        how: dict[str, Any] = {"default": field.default}
-        if field.type is bool:
-            how |= {"type": bool} if field.default else {"action": "store_true"}
-        elif any(typing.get_origin(option) is list for option in typing.get_args(field.type)):
-            how |= {"nargs": "+"}
-        parser.add_argument(f"--{field.name.replace('_', '-')}", help=helps[field.name], **how)
+    add_settings(parser, DataSource, format=f"One of {', '.join(layout.name for layout in formats())}.")
     return parser
 
 

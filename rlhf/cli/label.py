@@ -3,8 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from rlhf.cli.parser import command_parser
-from rlhf.cli.rate import add_settings, settings_from
+from rlhf.cli.parser import add_settings, command_parser, settings_from
 from rlhf.console import say
 from rlhf.data.read import read_candidates
 from rlhf.data.tally import Tally

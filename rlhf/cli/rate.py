@@ -2,14 +2,10 @@
 
 import json
 import sys
-import typing
-from dataclasses import MISSING, asdict, fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-import docstring_parser
-
-from rlhf.cli.parser import Parser, command_parser
+from rlhf.cli.parser import add_settings, command_parser, settings_from
 from rlhf.console import console, printable, say
 from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
@@ -53,24 +49,3 @@ def table(board: Leaderboard) -> str:
         name = printable(" ".join(r.name.split()))
         lines.append(f"{place:>3}  {r.rating:>6.0f}  {r.low:>6.0f} to {r.high:>4.0f}  {r.votes:>9,}  {name}")
     return "\n".join(lines) + "\n"
-
-
-def add_settings(parser: Parser, settings: Any) -> None:
-    """A flag for each optional field of a dataclass. Lists are words after the flag, and text stays as typed."""
-    helps = {param.arg_name: param.description for param in docstring_parser.parse(settings.__doc__).params}
-    for field in fields(settings):
-        if field.default is MISSING:
-            continue
-        how: dict[str, Any] = {"default": field.default}
-        kinds = typing.get_args(field.type) or (field.type,)
-        if field.type is bool:
-            how |= {"type": bool} if field.default else {"action": "store_true"}
-        elif any(typing.get_origin(kind) is list for kind in kinds):
-            how |= {"nargs": "+"}
-        elif str not in kinds:
-            how |= {"type": field.type}
-        parser.add_argument(f"--{field.name.replace('_', '-')}", help=helps[field.name], **how)
-
-
-def settings_from(options: Any, settings: Any) -> Any:
-    return settings(**{field.name: options[field.name] for field in fields(settings)})

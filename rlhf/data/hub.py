@@ -34,6 +34,7 @@ def _load(path: str, source: DataSource) -> Any:
 
     logging.getLogger("datasets").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or each load, even of a local folder, is reported to a counter
     try:
         if any(os.path.exists(os.path.join(path, name)) for name in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(path)

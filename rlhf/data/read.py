@@ -1,4 +1,7 @@
-"""The readers behind every recipe's `data`. Each counts what it reads and drops in a `Tally`."""
+"""The readers behind every recipe's `data`. Each counts what it reads and drops in a `Tally`.
+
+With `chat=False`, as with that key in the data's own settings, plain questions are raw text to continue.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -26,17 +29,17 @@ T = TypeVar("T")
 FileReader = Callable[[Sample, Iterator[Row], DataSource, Tally], Iterator[T]]
 
 
-def read_demonstrations(data: Data, tally: Tally | None = None) -> Iterator[Demonstration]:
+def read_demonstrations(data: Data, tally: Tally | None = None, *, chat: bool = True) -> Iterator[Demonstration]:
     """Questions and answers, conversations or plain text."""
 
     def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Demonstration]:
-        return _counted(rows, Questions(sample, source).demonstrations, source, tally)
+        return counted(rows, Questions(sample, source).demonstrations, source, tally)
 
-    return _read(data, tally, read, _is_list_of(data, Demonstration))
+    return _read(data, tally, read, _is_list_of(data, Demonstration), chat)
 
 
 def read_comparisons(
-    data: Data, tally: Tally | None = None, *, keep_all: bool = False, keep_ties: bool = True
+    data: Data, tally: Tally | None = None, *, chat: bool = True, keep_all: bool = False, keep_ties: bool = True
 ) -> Iterator[Comparison]:
     """Votes in any known format. The tally counts votes, of which a row may hold several.
 
@@ -50,22 +53,24 @@ def read_comparisons(
         def votes(row: Row) -> list[Vote]:
             return [_checked(vote, tally, keep_all, keep_ties) for vote in layout.votes(row)]
 
-        yield from _counted(layout.gather(rows), votes, source, tally)
+        yield from counted(layout.gather(rows), votes, source, tally)
         layout.finish()
         tally.warnings += layout.warnings
 
-    return _read(data, tally, read, _is_list_of(data, Comparison))
+    return _read(data, tally, read, _is_list_of(data, Comparison), chat)
 
 
-def read_prompts(data: Data, tally: Tally | None = None) -> Iterator[Prompt]:
+def read_prompts(data: Data, tally: Tally | None = None, *, chat: bool = True) -> Iterator[Prompt]:
     """Prompts alone, or those of Q&A or of votes. A prompt with several votes comes once.
 
-    A list of strings that do not name files is a list of raw-text prompts.
+    A list of strings that do not name files is a list of plain questions.
     """
     ready = _is_list_of(data, (str, list)) and not any(isinstance(p, str) and has_file_type(p) for p in listed(data))
-    if _is_list_of(data, (Demonstration, Candidates, Comparison)):
+    if ready:
+        data, ready = [{"prompt": prompt} for prompt in listed(data)], False
+    elif _is_list_of(data, (Demonstration, Candidates, Comparison)):
         data, ready = list({prompt_key(r.prompt): r.prompt for r in listed(data) if r.prompt}.values()), True
-    return _read(data, tally, _prompts, ready)
+    return _read(data, tally, _prompts, ready, chat)
 
 
 def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidates]:
@@ -77,7 +82,7 @@ def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidat
                 f"{sample.place}: expected `prompt` and a list of `replies`, as `rlhf sample` writes them; "
                 f"found {shown(sample.fields)}."
             )
-        return _counted(rows, _candidates, source, tally)
+        return counted(rows, _candidates, source, tally)
 
     return _read(data, tally, read, _is_list_of(data, Candidates))
 
@@ -86,10 +91,10 @@ def _is_list_of(data: Data, kind: type | tuple[type, ...]) -> bool:
     return isinstance(data, list | tuple) and all(isinstance(item, kind) for item in data)
 
 
-def _read(data: Data, tally: Tally | None, read: FileReader[T], ready: bool) -> Iterator[T]:
+def _read(data: Data, tally: Tally | None, read: FileReader[T], ready: bool, chat: bool = True) -> Iterator[T]:
     tally = Tally() if tally is None else tally
     kept = False
-    for record in _passed(data, tally) if ready else _from_files(data, tally, read):
+    for record in _passed(data, tally) if ready else _from_files(data, tally, read, chat):
         kept = True
         yield record
     if not kept:
@@ -103,14 +108,14 @@ def _passed(records: Any, tally: Tally) -> Iterator[Any]:
         yield record
 
 
-def _from_files(data: Data, tally: Tally, read: FileReader[T]) -> Iterator[T]:
-    source = as_source(data)
+def _from_files(data: Data, tally: Tally, read: FileReader[T], chat: bool) -> Iterator[T]:
+    source = as_source(data) if chat else replace(as_source(data), chat=False)
     for rows in files(data, tally):
         if top := list(islice(rows, SAMPLE_ROWS)):
             yield from read(Sample.of(top), chain(top, rows), source, tally)
 
 
-def _counted(
+def counted(
     rows: Iterable[Row], parse: Callable[[Row], Iterable[T | Unusable]], source: DataSource, tally: Tally
 ) -> Iterator[T]:
     """What `parse` makes of each row, with every result, drop and malformed row entered in the tally."""
@@ -168,7 +173,7 @@ def _candidates(row: Row) -> Iterator[Candidates]:
 def _prompts(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Prompt]:
     layout = recognise(sample, source)
     if layout is None:
-        return _counted(rows, Questions(sample, source).prompts, source, tally)
+        return counted(rows, Questions(sample, source).prompts, source, tally)
     gathered, prompts = layout.prompt_reader(sample, rows, source)
     seen: set[Any] = set()
 
@@ -181,4 +186,4 @@ def _prompts(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tal
                 seen.add(key)
             yield prompt
 
-    return _counted(gathered, unseen, source, tally)
+    return counted(gathered, unseen, source, tally)

@@ -26,6 +26,8 @@ def scoring_passages(encoder: Encoder, prompt: Prompt, replies: Sequence[str]) -
     longest = replies[int(np.argmax([len(passage.ids) for passage in passages]))]
     if not isinstance(prompt, str):
         prompt = newest_turns(prompt, lambda turns: fits(turns, longest))
+        if not fits(_ending(prompt, 0), "", encoder.max_length * 3 // 4):
+            prompt = prompt[-1:]  # its own system prompt leaves too little room
     frame = len(_passage(encoder, _ending(prompt, 0), "").ids)
     if frame >= encoder.max_length:
         raise UserError(f"the chat template and system prompt alone take {frame} tokens; raise max_length.")

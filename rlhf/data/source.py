@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -98,18 +98,3 @@ def has_file_type(path: str) -> bool:
 def is_hub_name(path: str, folder: str | os.PathLike[str] = ".") -> bool:
     shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) is not None
     return shaped and not has_file_type(path) and not os.path.exists(Path(folder, path))
-
-
-def relative_to(source: DataSource, folder: str | os.PathLike[str]) -> DataSource:
-    """The source with its files anchored at a recipe's folder. Hub names stay as they are."""
-
-    def anchor(path: str) -> str:
-        return str(Path(folder, os.path.expanduser(path)))
-
-    paths = [path if is_hub_name(path, folder) else anchor(path) for path in map(os.fspath, listed(source.path))]
-    return replace(
-        source,
-        path=paths if isinstance(source.path, list) else paths[0],
-        labeling_config=source.labeling_config and anchor(source.labeling_config),
-        join=source.join and anchor(source.join),
-    )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from os.path import basename
 from typing import Any
 
 PLACES_KEPT = 5
@@ -33,6 +34,6 @@ class Tally:
         if self.shortened:
             parts.append(f"{self.shortened:,} shortened")
         for reason, count in self.dropped.most_common():
-            where = f" ({', '.join(self.places[reason])})" if reason in self.places else ""
+            where = f" ({', '.join(map(basename, self.places[reason]))})" if reason in self.places else ""
             parts.append(f"{count:,} dropped: {reason}{where}")
         return "; ".join(parts + self.warnings)

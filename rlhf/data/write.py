@@ -10,6 +10,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
+from rlhf.atomic import replacing
 from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt
 from rlhf.errors import UserError
 
@@ -45,23 +46,19 @@ def to_pairs(comparison: Comparison) -> Iterator[dict[str, Any]]:
 
 def write_jsonl(path: str | os.PathLike[str], rows: Iterable[dict[str, Any]], *, overwrite: bool = False) -> int:
     """Write one row a line and return how many. The file appears only once it is whole; `.gz` compresses it."""
-    _check_free(Path(path), overwrite)
+    check_writable(Path(path), overwrite)
     target = Path(os.path.realpath(path))  # write through a link, rather than replace it
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            count = _write(partial, rows, compress=os.fspath(path).lower().endswith(".gz"))
-            _check_free(target, overwrite)
-            os.replace(partial, target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(target, f".{secrets.token_hex(4)}") as draft:
+            count = _write(draft, rows, compress=os.fspath(path).lower().endswith(".gz"))
+            check_writable(target, overwrite)
     except OSError as error:
         raise UserError(f"{path}: cannot be written: {error.strerror or error}.") from error
     return count
 
 
-def _check_free(path: Path, overwrite: bool) -> None:
+def check_writable(path: Path, overwrite: bool) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         raise UserError(f"{path}: is a folder or a device. Name a file to write.")
     if os.path.exists(path) and not overwrite:
@@ -71,7 +68,7 @@ def _check_free(path: Path, overwrite: bool) -> None:
 def _write(path: Path, rows: Iterable[dict[str, Any]], compress: bool) -> int:
     encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
     count = 0
-    with open(path, "xb") as file:
+    with open(path, "wb") as file:
         stream: io.BufferedIOBase = gzip.GzipFile("", "wb", 6, file, mtime=0) if compress else file
         for row in rows:
             # A lone surrogate in `meta` goes out as the JSON escape that it came in as.
@@ -79,6 +76,4 @@ def _write(path: Path, rows: Iterable[dict[str, Any]], compress: bool) -> int:
             count += 1
         if compress:
             stream.close()
-        file.flush()
-        os.fsync(file.fileno())
     return count

@@ -11,9 +11,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from rlhf.atomic import replacing
 from rlhf.console import progress, say
 from rlhf.engine.optimizer import Optimizer
-from rlhf.engine.stage import FORMAT, Stage, replace_file
+from rlhf.engine.stage import FORMAT, Stage
 from rlhf.errors import UserError
 
 SHOWN = ("loss", "reward", "kl", "length")
@@ -57,7 +58,8 @@ def run_steps(
 
 def _save(stage: Stage, optimizer: Optimizer, place: dict[str, Any]) -> None:
     metadata = {"rlhf": json.dumps({"format": FORMAT, "logs": stage.log_sizes(), **place})}
-    replace_file(stage.checkpoint, lambda draft: save_file(optimizer.state(), draft, metadata))
+    with replacing(stage.checkpoint) as draft:
+        save_file(optimizer.state(), draft, metadata)
 
 
 def _resume(stage: Stage, optimizer: Optimizer, state: dict[str, Any]) -> int:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator, DistributedType
-from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 from torch import Tensor
 
@@ -19,8 +18,7 @@ SHARDED = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGA
 class Machine:
     def __init__(self, precision: str = "auto") -> None:
         # Ranks on CPU find each other only if accelerate is told that they are on CPU.
-        cpu = not AcceleratorState._shared_state and not torch.accelerator.is_available()
-        self.accelerator = Accelerator(cpu=cpu)
+        self.accelerator = Accelerator(cpu=not torch.accelerator.is_available())
         if (kind := self.accelerator.distributed_type) in SHARDED:
             raise UserError(f"{kind.value} is not supported; launch with a plain multi-GPU accelerate config.")
         self.device: torch.device = self.accelerator.device

@@ -54,7 +54,8 @@ class Optimizer:
         """Step these parts, or all. The first part's figures are `grad_norm` and `learning_rate`; others' are named."""
         parts = {name: part for name, part in self.parts.items() if names is None or name in names}
         self._sum_over_ranks([parameter for part in parts.values() for parameter in part.parameters])
-        figures, rates = {}, {}
+        figures: dict[str, float] = {}
+        rates = {}
         for name, part in parts.items():
             prefix = "" if name == next(iter(self.parts)) else f"{name}_"
             norm = nn.utils.clip_grad_norm_(part.parameters, self.config.max_grad_norm, foreach=True)

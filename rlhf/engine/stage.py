@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlhf.atomic import draft_of, replacing
 from rlhf.engine.machine import Machine
 from rlhf.errors import UserError
 
@@ -37,17 +38,9 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    """Leave the old file or the whole new one, whenever the process dies."""
-    draft = path.with_suffix(".partial")
-    write(draft)
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 def _write_json(path: Path, value: Any) -> None:
-    replace_file(path, lambda draft: draft.write_text(json.dumps(strict(value), indent=2) + "\n"))
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(strict(value), indent=2) + "\n")
 
 
 def _read_json(path: Path) -> Any:
@@ -90,7 +83,7 @@ class Stage:
 
     def _claim(self, held: ExitStack, fingerprint: dict[str, Any]) -> None:
         path = self.folder / "settings.json"
-        if not path.exists() and {p.name for p in self.folder.glob("*")} - {".lock", "settings.partial", INPUTS}:
+        if not path.exists() and {p.name for p in self.folder.glob("*")} - {".lock", draft_of(path).name, INPUTS}:
             raise UserError(f"{self.folder} holds files that are not a run's; choose another output.")
         held.enter_context(self.locked())
         if path.exists() and self.settings().get("stage") != self.name:

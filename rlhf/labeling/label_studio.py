@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rlhf.atomic import replacing
 from rlhf.data.records import Candidates, Prompt
 from rlhf.errors import UserError
 from rlhf.labeling.pairs import NO_PAIRS, Pair, make_pairs
-from rlhf.labeling.store import replace_file
 
 CONFIG = """\
 <View>
@@ -25,13 +25,19 @@ CONFIG = """\
 """
 
 
-def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Path:
-    """Write the tasks to `output` and the labelling XML beside it, and return the XML's path."""
+def config_path(output: Path) -> Path:
+    """Where the labelling XML for these tasks goes, if both can be written."""
     if output.suffix.lower() != ".json":
         raise UserError(f"{output}: Label Studio takes tasks as JSON, so give --output a name that ends in .json.")
     config = output.with_suffix(".xml")
     if config.is_file() and config.read_bytes() != CONFIG.encode():
         raise UserError(f"{config}: already exists, and the labelling XML would replace it. Choose another --output.")
+    return config
+
+
+def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Path:
+    """Write the tasks to `output` and the labelling XML beside it, and return the XML's path."""
+    config = config_path(output)
     if not (pairs := make_pairs(candidates, seed)):
         raise UserError(NO_PAIRS)
     sides = random.Random(f"sides {seed}")
@@ -39,7 +45,8 @@ def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Pa
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         config.write_bytes(CONFIG.encode())
-        replace_file(output, json.dumps(tasks, ensure_ascii=False, indent=1).encode(), b"\n")
+        with replacing(output) as draft:
+            draft.write_text(json.dumps(tasks, ensure_ascii=False, indent=1) + "\n", encoding="utf-8")
     except OSError as error:
         raise UserError(f"{output}: cannot write there ({error.strerror}). Choose another --output.") from error
     return config

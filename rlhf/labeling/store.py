@@ -1,8 +1,6 @@
 """The votes on disk. The file is valid comparisons at every instant, and a change is durable once its call returns."""
 
 import json
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,26 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlhf.atomic import replacing
 from rlhf.errors import UserError
-
-
-def replace_file(path: Path, *chunks: bytes) -> None:
-    """Whatever stops this, the file is either as it was or whole."""
-    # A fixed name, so that what a kill leaves behind is reused rather than piled up.
-    copy = path.with_name(f".{path.name}.new")
-    with copy.open("wb") as file:
-        if path.exists():
-            shutil.copymode(path, copy)
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
-    copy.replace(path)
-    if os.name == "posix":  # the rename is durable once the folder is; Windows cannot open a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 class Ledger:
@@ -52,7 +32,7 @@ class Ledger:
     def add(self, record: dict[str, Any]) -> None:
         old = self._read()
         line = f"{json.dumps(record, ensure_ascii=False)}\n".encode()
-        replace_file(self.path, old, b"" if old[-1:] in (b"", b"\n") else b"\n", line)
+        self._write(old, b"" if old[-1:] in (b"", b"\n") else b"\n", line)
 
     def remove(self, annotator: str, ids: set[str]) -> None:
         def stays(line: bytes, number: int) -> bool:
@@ -60,7 +40,7 @@ class Ledger:
             return record.get("annotator") != annotator or str(record.get("id")) not in ids
 
         lines = self._read().splitlines(keepends=True)
-        replace_file(self.path, *(line for number, line in enumerate(lines, 1) if stays(line, number)))
+        self._write(*(line for number, line in enumerate(lines, 1) if stays(line, number)))
 
     def _parse(self, line: bytes, number: int) -> dict[str, Any]:
         try:
@@ -73,6 +53,10 @@ class Ledger:
                 "Mend the line, or give --output a new name."
             )
         return record
+
+    def _write(self, *chunks: bytes) -> None:
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            file.writelines(chunks)
 
     def _read(self) -> bytes:
         return self.path.read_bytes() if self.path.exists() else b""

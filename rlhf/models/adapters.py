@@ -79,7 +79,7 @@ def _rows_to_train(base: Any, end_id: int) -> list[int] | dict[str, list[int]] |
     return {name: [end_id] for name, module in base.named_modules() if module in (inputs, outputs)}
 
 
-def fuse_adapter(model: nn.Module) -> None:
+def fuse_adapter(model: Any) -> None:
     """Fold each plain LoRA layer's scaling and sum into its second product, and skip peft's trip through fp32."""
     for layer in model.modules():
         if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None:

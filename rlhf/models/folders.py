@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,15 @@ def resolve(model: str | os.PathLike) -> str:
 
 
 def find_file(name: str, file: str) -> Path | None:
-    if Path(name).is_absolute() and not Path(name).is_dir():
+    if not Path(name).is_absolute():
+        return _hub_file(name, file)
+    if not Path(name).is_dir():
         raise UserError(f"there is no model folder {name}.")
+    return path if (path := Path(name, file)).is_file() else None
+
+
+@cache
+def _hub_file(name: str, file: str) -> Path | None:
     with reading(name):
         found = cached_file(
             name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
@@ -86,7 +94,11 @@ def read_notes(name: str) -> dict[str, Any]:
 
 def base_of(name: str) -> str:
     """The model that an adapter sits on, or the name itself for a whole model."""
-    return read_json(name, "adapter_config.json").get("base_model_name_or_path") or name
+    # A run that has been moved as a whole has its base where it was, as seen from the adapter.
+    if (nearby := read_notes(name).get("base_nearby")) and Path(name, nearby, "config.json").is_file():
+        return str(Path(name, nearby).resolve())
+    base = read_json(name, "adapter_config.json").get("base_model_name_or_path")
+    return resolve(base) if base else name
 
 
 def read_config(name: str) -> Any:

@@ -25,6 +25,8 @@ def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> No
         if isinstance(loaded.model, PeftModel):
             _save_adapter(loaded.model, folder, loaded.core.name_or_path)
             notes["base_digest"] = loaded.base_digest
+            if (base := Path(loaded.core.name_or_path)).is_relative_to(folder.resolve().parent.parent):
+                notes["base_nearby"] = os.path.relpath(base, folder.resolve())
         else:
             loaded.model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -42,14 +42,16 @@ def position_limit(model: str, tokenizer: Any) -> int:
     return min(limit, tokenizer.model_max_length) if tokenizer.cls_token else limit
 
 
-def load_encoder(model: str, max_length: int, system: str | None = None, tokenizer: Any = None) -> Encoder:
+def load_encoder(
+    model: str, max_length: int, system: str | None = None, tokenizer: Any = None, *, writes: bool = True
+) -> Encoder:
     """The encoder for a model that is trained or sampled. A decoder that has no chat template gets one."""
     tokenizer = load_tokenizer(tokenizer or model)
     encoder = Encoder(tokenizer, min(max_length, position_limit(model, tokenizer)))
-    if not tokenizer.chat_template and tokenizer.cls_token:
+    if not writes and not tokenizer.chat_template and tokenizer.cls_token:
         return encoder
     if tokenizer.eos_token is None:
-        raise UserError(f"the tokenizer of {model} has no end token, so the model could not learn to stop.")
+        raise UserError(f"{model} cannot write replies: its tokenizer has no end token. Give a causal language model.")
     if tokenizer.chat_template:
         template = tokenizer.get_chat_template()
     else:

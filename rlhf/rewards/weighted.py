@@ -54,7 +54,7 @@ class Term:
             raise UserError(f"the reward {self.name} must return a number for each reply: {error}.") from error
         if len(numbers) != len(replies):
             raise UserError(f"the reward {self.name} returned {len(numbers)} scores for {len(replies)} replies.")
-        for at in np.flatnonzero(~np.isfinite(numbers)):
+        for at in np.flatnonzero(~np.isfinite(numbers)).tolist():
             raise UserError(f"the reward {self.name} returned {numbers[at]} for the reply {replies[at][:80]!r}.")
         return numbers
 

@@ -4,7 +4,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -13,7 +13,6 @@ import torch
 from rlhf.config import StageConfig
 from rlhf.console import say
 from rlhf.data.read import Data
-from rlhf.data.rows import as_source
 from rlhf.data.splits import Splits, split_rows
 from rlhf.data.tally import Tally
 from rlhf.engine.machine import Machine
@@ -37,10 +36,6 @@ class Result:
         raise NotImplementedError
 
 
-def with_chat(data: Data, chat: bool) -> Data:
-    return data if chat or not as_source(data).path else replace(as_source(data), chat=False)
-
-
 C = TypeVar("C", bound=StageConfig)
 R = TypeVar("R", bound=Result)
 Item = TypeVar("Item")
@@ -61,9 +56,10 @@ class Trainer(ABC, Generic[C, Item, R]):
     """
 
     name: ClassVar[str]
+    writes = True  # whether the model writes replies, or only reads them
     config_type: type[C]
     result_type: type[R]
-    read: Callable[[Data, Tally], Iterator[Any]]
+    read: Callable[..., Iterator[Any]]
 
     def __init__(
         self,
@@ -83,12 +79,13 @@ class Trainer(ABC, Generic[C, Item, R]):
         self.machine = Machine(self.config.precision)
         self.stage = Stage(self.name, Path(output or f"runs/{self.name}").expanduser(), self.machine)
         self.model = by_name(model, tokenizer, self.stage.folder / INPUTS)
-        self.encoder = load_encoder(stand_in or self.model, self.config.max_length, self.config.system, tokenizer)
+        length, system = self.config.max_length, self.config.system
+        self.encoder = load_encoder(stand_in or self.model, length, system, tokenizer, writes=self.writes)
         self._prepare(data, eval_data, judged)
 
     @staticmethod
     @abstractmethod
-    def key(row: Any) -> int:
+    def key(row: Any, /) -> int:
         """The `split_key` of a row that `read` gives."""
 
     @abstractmethod
@@ -106,9 +103,9 @@ class Trainer(ABC, Generic[C, Item, R]):
 
     def _prepare(self, data: Data, eval_data: Data | None, judged: Collection[int]) -> None:
         tally, eval_tally, chat = Tally(), Tally(), self.config.chat
-        given = [] if eval_data is None else sorted(self.read(with_chat(eval_data, chat), eval_tally), key=self.key)
+        given = [] if eval_data is None else sorted(self.read(eval_data, eval_tally, chat=chat), key=self.key)
         judged = {*judged, *map(self.key, given)}
-        rows = split_rows(self.read(with_chat(data, chat), tally), self.key, self.config.split, judged, tally)
+        rows = split_rows(self.read(data, tally, chat=chat), self.key, self.config.split, judged, tally)
         self._data_digest = digest([*rows.train, None, *rows.validation, None, *(given or rows.test)])
         train, validation = self.encode(rows.train, tally), self.encode(rows.validation, tally)
         self.splits = Splits(train, validation, self.encode(*((given, eval_tally) if given else (rows.test, tally))))

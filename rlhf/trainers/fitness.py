@@ -13,13 +13,16 @@ def _trained_here(terms: Sequence[Term]) -> list[RewardModel]:
     return [term.model for term in terms if term.model and "held_out" in term.model.notes]
 
 
+def check_kinds(name: str, reward_chat: bool, chat: bool) -> None:
+    if reward_chat != chat:
+        raise UserError(
+            f"{name} learns from {KINDS[reward_chat]}, and PPO from {KINDS[chat]}. Set `chat` alike for both."
+        )
+
+
 def check_rewards(terms: Sequence[Term], chat: bool, require_useful: bool) -> None:
     for model in _trained_here(terms):
-        if model.notes["chat"] != chat:
-            raise UserError(
-                f"the reward model {model.name} was trained on {KINDS[not chat]}, and PPO was given {KINDS[chat]}. "
-                "Set `chat` alike for both."
-            )
+        check_kinds(f"the reward model {model.name}", model.notes["chat"], chat)
         held_out = model.notes["held_out"]
         if require_useful and not held_out["beats_chance"]:
             evidence = "no held-out pair had a winner to test it on"

@@ -50,8 +50,8 @@ class RewardResult(Result):
             lines = [
                 f"reward: accuracy {self.accuracy:.1%} ({self.low:.1%} to {self.high:.1%}) on {self.pairs:,} test "
                 f'pairs; "the {self.length_rule} reply wins" gets {self.length_baseline:.1%}.',
-                f"  Lead over length {self.lead_low:+.1%} to {self.lead_high:+.1%}; log loss {self.log_loss:.3f} (chance "
-                f"0.693); calibration error {self.calibration_error:.3f} at temperature {self.temperature:.2f}.",
+                f"  Lead over length {self.lead_low:+.1%} to {self.lead_high:+.1%}; log loss {self.log_loss:.3f} "
+                f"(chance is 0.693); calibration error {self.calibration_error:.3f}.",
             ]
         if not self.beats_chance:
             lines.append("  This reward model cannot be told from chance.")
@@ -64,6 +64,7 @@ class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
     """Trains a reward model on pairs, ties, rankings and repeated votes. `model` is a decoder or an encoder."""
 
     name, config_type, result_type = "reward", RewardConfig, RewardResult
+    writes = False
     read = staticmethod(read_comparisons)
 
     @staticmethod

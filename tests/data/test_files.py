@@ -10,7 +10,7 @@ import pytest
 from rlhf.data import jsonfile, textfile
 from rlhf.data.read import read_demonstrations, read_prompts
 from rlhf.data.rows import rows
-from rlhf.data.source import DataSource, relative_to
+from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 
@@ -152,6 +152,7 @@ def test_parquet_datasets_and_the_hub(tmp_path, monkeypatch):
     assert read(dataset) == read(tmp_path / "a.parquet") == read(tmp_path / "saved") == CLEAN
 
     def load_dataset(path, name, data_dir, split):
+        assert not datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
         if (path, name, data_dir, split) != ("acme/qa", None, "base", "test"):
             raise FileNotFoundError(path)
         return dataset
@@ -165,10 +166,3 @@ def test_parquet_datasets_and_the_hub(tmp_path, monkeypatch):
 def test_a_missing_file_is_not_a_hub_name(save):
     with pytest.raises(UserError, match=r"^acme/qa\.csv: no such file\.$"):
         read([save("a.csv", CSV), "acme/qa.csv"])
-
-
-def test_relative_to_anchors_files_only(tmp_path):
-    (tmp_path / "saved").mkdir()
-    source = relative_to(DataSource(["a.csv", "saved", "acme/qa", "/b.csv"], labeling_config="c.xml"), tmp_path)
-    assert source.path == [str(tmp_path / "a.csv"), str(tmp_path / "saved"), "acme/qa", "/b.csv"]
-    assert source.labeling_config == str(tmp_path / "c.xml")

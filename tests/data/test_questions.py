@@ -73,7 +73,8 @@ def test_unusable_conversations_are_counted():
 
 def test_prompts(save):
     assert list(read_prompts(save("p.txt", "Why?\n\nWhy?\n"))) == [[ASK], [ASK]]
-    assert list(read_prompts(["It was", "Once"])) == ["It was", "Once"]
+    assert list(read_prompts(["It was", "Once"], chat=False)) == ["It was", "Once"]
+    assert list(read_prompts(["Why?"])) == [[{"role": "user", "content": "Why?"}]]
     path = save("p.tsv", "Sentiment\tText\nPositive\tIt was\n")
     assert list(read_prompts({"path": path, "prompt": "Text", "chat": False})) == ["It was"]
     assert list(read_prompts(save("v.csv", "question,a,b,winner\nWhy?,x,y,1\nWhy?,x,z,0\n"))) == [[ASK]]

@@ -103,4 +103,6 @@ def test_bf16_keeps_the_precision_of_logits_far_from_zero():
     targets = torch.arange(50)
     exact = logprobs.picked(hidden.float() @ weight.float().T, targets)[:, 0]
     assert (logprobs.picked((hidden @ weight.T).float(), targets)[:, 0] - exact).abs().max() > 0.15
-    assert (logprobs.Vocabulary(weight, torch.bfloat16, 1.0).log_probs(hidden, targets)[:, 0] - exact).abs().max() < 0.02
+    assert (
+        logprobs.Vocabulary(weight, torch.bfloat16, 1.0).log_probs(hidden, targets)[:, 0] - exact
+    ).abs().max() < 0.02

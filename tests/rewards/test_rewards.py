@@ -32,7 +32,9 @@ def test_a_labels_probability_and_log_odds_are_the_classifiers_own(problem, tmp_
     ours, odds = (RewardModel(tmp_path, label="glad", logit=logit, config=FP32) for logit in (False, True))
     assert ours(["red "] * 3, REPLIES) == pytest.approx(chances(f"red {reply}" for reply in REPLIES), abs=1e-5)
     assert ours([user("red")] * 3, REPLIES) == pytest.approx(chances(REPLIES), abs=1e-5)
-    assert odds([user("red")] * 3, REPLIES) == pytest.approx([math.log(p / (1 - p)) for p in chances(REPLIES)], abs=1e-4)
+    assert odds([user("red")] * 3, REPLIES) == pytest.approx(
+        [math.log(p / (1 - p)) for p in chances(REPLIES)], abs=1e-4
+    )
 
 
 def test_a_cross_encoder_reads_prompt_and_reply_as_a_pair(tmp_path):
@@ -53,7 +55,11 @@ def test_another_toolkits_decoder_is_read_where_its_own_head_reads(kind, tmp_pat
 
 def test_a_language_model_and_an_unnamed_or_unknown_label_are_refused(model, tmp_path):
     classifier(tmp_path, **LABELS)
-    for source, label, message in [(model(), None, "random"), (tmp_path, None, "SAD, GLAD"), (tmp_path, "x", "no label")]:
+    for source, label, message in [
+        (model(), None, "random"),
+        (tmp_path, None, "SAD, GLAD"),
+        (tmp_path, "x", "no label"),
+    ]:
         with pytest.raises(UserError, match=message):
             RewardModel(source, label=label)
 

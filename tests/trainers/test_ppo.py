@@ -33,13 +33,13 @@ def iterate(ppo, times=1):
 @pytest.mark.parametrize("critic", ["separate", "head"])
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_the_held_out_reward_rises(kind, critic, sft, reward, tmp_path):
-    settings = {"iterations": 14, "samples_per_prompt": 8, "max_new_tokens": 16, "critic": critic, "temperature": 0.5}
+    settings = {"iterations": 20, "samples_per_prompt": 8, "max_new_tokens": 16, "critic": critic, "temperature": 0.5}
     result = trainer(sft(kind).model, [reward(kind).model], tmp_path, PROMPTS, learning_rate=3e-3, **settings).train()
     assert result.gain_low > 0
     rows = tiny.rows_of(tmp_path / "metrics.jsonl")
-    assert [row["step"] for row in rows] == list(range(1, 15))
+    assert [row["step"] for row in rows] == list(range(1, 21))
     assert {"seconds", "tokens", "loss", "reward", "kl", "length", "entropy", "explained_variance"} <= rows[0].keys()
-    assert {row["step"] for row in tiny.rows_of(tmp_path / "samples.jsonl")} == set(range(1, 15))
+    assert {row["step"] for row in tiny.rows_of(tmp_path / "samples.jsonl")} == set(range(1, 21))
     assert len(tiny.rows_of(tmp_path / "held_out.jsonl")) == result.prompts == result.data["test"]
     assert not tiny.same_weights(result.model, sft(kind).model, 1e-3)
 
@@ -69,7 +69,9 @@ def plain_loop(ppo, rollout, policy, critic, reference, steps):
     for step in steps:
         policy_loss = value_loss = 0
         for passage, row in zip(passages, old, strict=True):
-            for new, value, (own, estimate, advantage) in zip(log_probs(policy, passage), values(passage), row, strict=True):
+            for new, value, (own, estimate, advantage) in zip(
+                log_probs(policy, passage), values(passage), row, strict=True
+            ):
                 white, ratio = (advantage - np.mean(everything)) / np.std(everything), (new - own).exp()
                 policy_loss -= min(ratio * white, ratio.clamp(1 - config.clip, 1 + config.clip) * white)
                 near = estimate + (value - estimate).clamp(-config.value_clip, config.value_clip)
@@ -122,11 +124,15 @@ def test_before_any_change_the_kl_is_0_and_every_ratio_is_1(kind, temperature, s
     start = shutil.copytree(sft(kind).model, tmp_path / "start")
     config = json.loads((start / "adapter_config.json").read_text())
     (start / "adapter_config.json").write_text(json.dumps(config | {"lora_dropout": 0.5}))
-    ppo = trainer(start, temperature=temperature, learning_rate=0, epochs=2, minibatches=2, activation_checkpointing=True)
+    ppo = trainer(
+        start, temperature=temperature, learning_rate=0, epochs=2, minibatches=2, activation_checkpointing=True
+    )
     rollout, plain = ppo.rollout(), tiny.plain_model(start)
     metrics = ppo.update(rollout)
     assert rollout.log_ratios.abs().max() < 1e-4
-    assert (metrics["approx_kl"], metrics["clip_fraction"], metrics["sampler_gap"]) == pytest.approx((0, 0, 0), abs=1e-5)
+    assert (metrics["approx_kl"], metrics["clip_fraction"], metrics["sampler_gap"]) == pytest.approx(
+        (0, 0, 0), abs=1e-5
+    )
     entropy = torch.cat([tiny.plain_log_probs(plain, passage, temperature)[1] for passage in rollout.passages])
     assert metrics["entropy"] == pytest.approx(entropy.mean().item(), abs=1e-4)
 
@@ -151,7 +157,9 @@ def test_the_reference_stays_the_sft_model(kind, sft):
 def test_four_roles_hold_one_copy_of_the_base_weights(kind, sft, reward):
     ppo = trainer(sft(kind).model, [reward(kind).model])
     networks = [ppo.roles.policy, ppo.roles.reference, ppo.roles.critic.scorer, ppo.terms[0].model.scorer]
-    places = [{p.data_ptr() for n, p in each.core.base_model.named_parameters() if "lora" not in n} for each in networks]
+    places = [
+        {p.data_ptr() for n, p in each.core.base_model.named_parameters() if "lora" not in n} for each in networks
+    ]
     assert places[0] == places[1] == places[2] == places[3]
 
 
@@ -161,8 +169,12 @@ def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward)
     rollout, model = ppo.rollout(), RewardModel(reward().model, config=SharedConfig(precision="fp32"))
     assert rollout.terms["model"].tolist() == pytest.approx(model(rollout.prompts, rollout.replies), abs=1e-4)
     final = model.passages(rollout.prompts, rollout.replies)
-    at_the_end = type(rollout)(**vars(rollout) | {"passages": final, "states": model.scorer.each(model.scorer.hidden, final)})
-    torch.testing.assert_close(ppo.roles.critic.values(at_the_end, range(8), {"model": 0}), rollout.scores, atol=1e-4, rtol=0)
+    at_the_end = type(rollout)(
+        **vars(rollout) | {"passages": final, "states": model.scorer.each(model.scorer.hidden, final)}
+    )
+    torch.testing.assert_close(
+        ppo.roles.critic.values(at_the_end, range(8), {"model": 0}), rollout.scores, atol=1e-4, rtol=0
+    )
 
     policy, values = flat(ppo.roles.policy.parameters()), flat(ppo.roles.critic.parameters())
     iterate(ppo, 2)
@@ -176,9 +188,14 @@ def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward)
 def test_a_reward_model_with_another_vocabulary_and_template_scores_the_text(critic, sft, tmp_path):
     words = tiny.tokenizer("{% for m in messages %}{{ m['content'] }} / {% endfor %}", words=["zebra", "tea"])
     folder = tiny.save_model(tmp_path, "gpt2", head="SequenceClassification", words=words, num_labels=1)
-    ppo, plain = trainer(sft().model, [folder], critic=critic), transformers.GPT2ForSequenceClassification.from_pretrained(folder)
+    ppo, plain = (
+        trainer(sft().model, [folder], critic=critic),
+        transformers.GPT2ForSequenceClassification.from_pretrained(folder),
+    )
     rollout = ppo.rollout()
-    texts = [f"{prompt[0]['content']} / {reply} / " for prompt, reply in zip(rollout.prompts, rollout.replies, strict=True)]
+    texts = [
+        f"{prompt[0]['content']} / {reply} / " for prompt, reply in zip(rollout.prompts, rollout.replies, strict=True)
+    ]
     expected = [plain(**words(text, add_special_tokens=False, return_tensors="pt")).logits.item() for text in texts]
     assert rollout.scores.tolist() == pytest.approx(expected, abs=1e-4)
     assert math.isfinite(ppo.update(rollout)["loss"])
@@ -204,7 +221,17 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(model):
         return [float("a" in reply) for reply in replies]
 
     settings = {"iterations": 120, "prompts_per_iteration": 1, "samples_per_prompt": 256, "max_new_tokens": 1}
-    ppo = trainer(model(), [has_a], data=["red"], split=Split(0, 0), lora=None, learning_rate=3e-3, kl=KL(0.5), critic="head", **settings)
+    ppo = trainer(
+        model(),
+        [has_a],
+        data=["red"],
+        split=Split(0, 0),
+        lora=None,
+        learning_rate=3e-3,
+        kl=KL(0.5),
+        critic="head",
+        **settings,
+    )
     iterate(ppo, 120)
     words, ids = ppo.encoder.tokenizer, ppo.splits.train[0][1]
     every = [Passage.of_reply(ids, [token]) for token in range(len(words))]
@@ -218,8 +245,8 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(model):
 def test_only_unfinished_chat_replies_are_penalised(sft, monkeypatch):
     seen = []
     monkeypatch.setattr("rlhf.trainers.ppo.token_rewards", lambda s, *a: seen.append(s) or maths.token_rewards(s, *a))
-    for data, penalty in ((PROMPTS[:40], 1), ([row["prompt"] for row in PROMPTS[:40]], 0)):
-        ppo = trainer(sft().model, [lambda p, r: [3] * len(r)], data=data, samples_per_prompt=16)
+    for chat, penalty in ((True, 1), (False, 0)):
+        ppo = trainer(sft().model, [lambda p, r: [3] * len(r)], chat=chat, samples_per_prompt=16)
         rollout = ppo.rollout()
         assert math.isfinite(ppo.update(rollout)["loss"])
         assert 0 < rollout.finished.sum() < 64
@@ -249,7 +276,9 @@ def test_a_stale_rollout_is_refused_and_a_hand_driven_policy_can_be_saved(sft, t
         ppo.update(rollout)
     ppo.save(tmp_path / "mine")
     expected = tiny.plain_log_probs(tiny.plain_model(tmp_path / "mine"), rollout.passages[0])[0]
-    torch.testing.assert_close(ppo.roles.policy.log_probs_of(rollout.passages[:1])[0][:, 0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        ppo.roles.policy.log_probs_of(rollout.passages[:1])[0][:, 0], expected, atol=1e-4, rtol=0
+    )
 
 
 def test_a_reward_model_at_chance_is_refused_unless_overridden(sft, tmp_path):

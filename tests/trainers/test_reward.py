@@ -62,7 +62,9 @@ def test_votes_weights_and_ties_become_win_probabilities(model, tmp_path):
     sides = ["good", "bad"]
     rows = [vote("red", sides, [1, 2])] * 2 + [vote("red", sides[::-1], [2, 1]), vote("red", sides, [2, 1])]
     rows += [vote("blue", sides, [1, 2]), vote("blue", sides, [2, 1], weight=4), vote("sun", sides, [1, 1])]
-    trainer = RewardTrainer(model(), rows, RewardConfig(epochs=150, batch_size=3, split=Split(0, 0), **FAST), output=tmp_path)
+    trainer = RewardTrainer(
+        model(), rows, RewardConfig(epochs=150, batch_size=3, split=Split(0, 0), **FAST), output=tmp_path
+    )
     scorer = RewardModel(trainer.train().model, config=FP32)
     assert len(trainer.splits.train) == 3
     chances = [scorer.win_probability(prompt, *sides) for prompt in ("red", "blue", "sun")]
@@ -70,7 +72,10 @@ def test_votes_weights_and_ties_become_win_probabilities(model, tmp_path):
 
 
 def test_no_kept_pair_reads_alike_and_the_cuts_are_counted(model):
-    rows = [vote("red", ["cat " * 80 + end for end in ("good", "bad")], [1, 2]), vote("sun " * 80, ["good", "bad"], [1, 2])]
+    rows = [
+        vote("red", ["cat " * 80 + end for end in ("good", "bad")], [1, 2]),
+        vote("sun " * 80, ["good", "bad"], [1, 2]),
+    ]
     trainer = RewardTrainer(model(), rows, RewardConfig(max_length=40, split=Split(0, 0)))
     assert trainer.data_summary["dropped"] == {"the replies do not differ within max_length": 1}
     assert (trainer.data_summary["shortened"], len(trainer.splits.train)) == (1, 1)

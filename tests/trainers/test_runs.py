@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rlhf import SFTConfig, SFTTrainer, UserError
+from rlhf import RewardModel, SFTConfig, SFTTrainer, UserError
 from rlhf.engine.optimizer import Optimizer
 from tests import tiny
 from tests.trainers.stages import STAGES, trainer
@@ -63,7 +63,7 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(stage, sft, tmp_path, monk
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Optimizer, "step", interrupt)
         trainer(stage, sft().model, broken).train()
-    (broken / "checkpoint.partial").write_text("half a checkpoint")
+    (broken / ".checkpoint.safetensors.partial").write_text("half a checkpoint")
     trainer(stage, sft().model, broken, save_every=3).train()
     assert "going on from step 2" in capsys.readouterr().err
     assert tiny.same_weights(whole / "model", broken / "model")
@@ -91,3 +91,9 @@ def test_a_folder_of_other_files_or_one_in_use_is_not_written(model, tmp_path):
         busy.train()
     with pytest.raises(UserError, match="not a run's"):
         SFTTrainer(model(), tiny.questions(20), output=tmp_path).train()
+
+
+def test_a_moved_run_finds_its_fully_tuned_base(model, tmp_path):
+    base = trainer("sft", model(), tmp_path / "here" / "sft", lora=None).train().model
+    before = RewardModel(trainer("reward", base, tmp_path / "here" / "reward").train().model)(["red"], ["good"])
+    assert RewardModel((tmp_path / "here").rename(tmp_path / "there") / "reward")(["red"], ["good"]) == before

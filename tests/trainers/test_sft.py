@@ -52,7 +52,9 @@ def test_lora_learns_an_end_token_whose_row_was_never_trained(tied, tmp_path):
     result = SFTTrainer(base, ALWAYS_CAT, SFTConfig(epochs=8, **FAST), output=tmp_path / "sft").train()
     assert answer(result.model) == "cat<end>"
 
-    reward = RewardTrainer(result.model, tiny.pairs(200), RewardConfig(epochs=2, **FAST), output=tmp_path / "rm").train()
+    reward = RewardTrainer(
+        result.model, tiny.pairs(200), RewardConfig(epochs=2, **FAST), output=tmp_path / "rm"
+    ).train()
     assert RewardModel(reward.model).win_probability("red", "tea good", "tea bad") > 0.8
 
 

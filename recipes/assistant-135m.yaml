@@ -1,0 +1,17 @@
+# The whole chain on real data, small enough for a CPU. docs/results.md has its figures.
+model: HuggingFaceTB/SmolLM2-135M
+split: {validation: 0.1, test: 0.2} # a large test split, for a narrow interval on few pairs
+
+sft:
+  data: databricks/databricks-dolly-15k
+
+reward:
+  data: {path: Anthropic/hh-rlhf, data_dir: harmless-base, split: test}
+  batch_size: 8
+
+ppo:
+  data: {path: Anthropic/hh-rlhf, data_dir: harmless-base, split: test}
+  max_length: 256
+  iterations: 30
+  max_new_tokens: 48
+  kl: {coefficient: 0.05, target: 6}

@@ -1,0 +1,36 @@
+"""Replacing a file so that, whatever stops the process, it is either as it was or whole."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def draft_of(path: Path, tag: str = "") -> Path:
+    return path.with_name(f".{path.name[:100]}{tag}.partial")
+
+
+@contextmanager
+def replacing(path: Path, tag: str = "") -> Iterator[Path]:
+    """Yield a draft to write, then put it in `path`'s place durably.
+
+    The draft's name is fixed, so that what a kill leaves is reused. A writer that holds no lock passes its own `tag`.
+    """
+    draft = draft_of(path, tag)
+    try:
+        draft.write_bytes(b"")
+        if path.exists():
+            shutil.copymode(path, draft)
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename is durable once the folder is; Windows cannot open a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
