@@ -4,14 +4,16 @@ split: {validation: 0.1, test: 0.2} # a large test split, for a narrow interval 
 
 sft:
   data: databricks/databricks-dolly-15k
+  epochs: 0.5
 
 reward:
   data: {path: Anthropic/hh-rlhf, data_dir: harmless-base, split: test}
   batch_size: 8
+  learning_rate: 1e-3
 
 ppo:
   data: {path: Anthropic/hh-rlhf, data_dir: harmless-base, split: test}
   max_length: 256
-  iterations: 30
+  iterations: 24
   max_new_tokens: 48
   kl: {coefficient: 0.05, target: 6}

@@ -2,7 +2,7 @@
 # Paths are relative to this file. Override any key as in `--ppo.iterations 5`; `rlhf run --help` lists them all.
 model: HuggingFaceTB/SmolLM2-135M-Instruct # a Hub name or a folder
 # output: runs/quickstart
-system: You answer for a help desk. # optional; the same in every stage
+# system: You answer for a help desk. # optional; the same in every stage
 seed: 0
 lora: {rank: 16} # null trains all weights
 
@@ -10,6 +10,7 @@ lora: {rank: 16} # null trains all weights
 sft:
   data: ../data/helpdesk/answers.jsonl # or a CSV or xlsx file with question and answer columns
   epochs: 1
+  learning_rate: 1e-4
 
 # 2. Learn from comparisons which answers people prefer.
 reward:
@@ -23,5 +24,7 @@ ppo:
   iterations: 30
   prompts_per_iteration: 8
   samples_per_prompt: 4
-  max_new_tokens: 48
+  max_new_tokens: 56
+  temperature: 0.5 # a model this small rambles at 1
+  critic: head # or separate, the textbook critic, which takes longer
   kl: {coefficient: 0.1} # higher keeps the policy nearer to the tuned model

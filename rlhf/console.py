@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 # Markup and emoji codes are off, so that users' text stays text.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, quiet=os.environ.get("RANK", "0") != "0")
@@ -15,6 +16,11 @@ LINES_IN_A_LOG = 10
 
 def say(message: str, style: str | None = None) -> None:
     console.print(printable(message), style=style, soft_wrap=True)
+
+
+def working(message: str) -> AbstractContextManager:
+    """A spinner, on a terminal, for work that has no steps to count."""
+    return console.status(Text(message), refresh_per_second=2)
 
 
 def printable(text: str) -> str:

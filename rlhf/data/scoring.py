@@ -11,7 +11,7 @@ from rlhf.errors import UserError
 
 
 def scoring_passages(encoder: Encoder, prompt: Prompt, replies: Sequence[str]) -> tuple[list[Passage], bool]:
-    """A passage for each reply, read at its last token; and whether any text was lost.
+    """A passage for each reply, read at its end; and whether any text was lost.
 
     The replies keep one prompt between them. It loses its oldest turns first, then the start of its last turn.
     Replies lose their ends only when they would leave the prompt less than a quarter of the room.
@@ -66,4 +66,7 @@ def _passage(encoder: Encoder, prompt: Prompt, reply: str) -> Passage:
         encoded = {name: rows[0] for name, rows in tokenizer(["\n".join(turns)], [reply], verbose=False).items()}
     ids = np.array(encoded["input_ids"] or [tokenizer.eos_token_id], dtype=np.int32)
     segments = np.array(encoded["token_type_ids"], dtype=np.int8) if "token_type_ids" in encoded else None
-    return Passage(ids, np.array([len(ids) - 1], dtype=np.int32), segments)
+    # A decoder is read before a closing end token: at that, a base model's state has all but forgotten the text.
+    decoder = bool(tokenizer.chat_template) and not tokenizer.cls_token
+    ended = decoder and len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
+    return Passage(ids, np.array([len(ids) - 1 - ended], dtype=np.int32), segments)

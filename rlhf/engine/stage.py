@@ -25,7 +25,7 @@ HARMLESS = ("save_every", "micro_batch_tokens", "activation_checkpointing", "req
 def digest(rows: Iterable[Any]) -> str:
     hasher = hashlib.sha256()
     for row in rows:
-        hasher.update(ascii(row).encode())
+        hasher.update(json.dumps(row, default=str).encode())
     return hasher.hexdigest()[:16]
 
 

@@ -57,12 +57,20 @@ class Pairs:
 
 
 def fitted_temperature(pairs: Pairs) -> float:
-    """The temperature of least log loss. Platt's smoothed targets keep it finite when every pair is right."""
+    """The temperature of least log loss, with two guards that matter only for few pairs.
+
+    Platt's smoothed targets keep it from 0 when every pair is right, and a log-normal prior keeps a few unlucky
+    pairs from flattening a good model's scores.
+    """
     if not len(pairs.scores):
         return 1.0
     doubt = 1 / (len(pairs.scores) + 2)
     smoothed = replace(pairs, shares=pairs.shares * (1 - 2 * doubt) + doubt)
-    best = minimize_scalar(lambda x: smoothed.scaled(np.exp(x)).log_loss(), bounds=np.log(TEMPERATURES))
+
+    def cost(log_temperature: float) -> float:
+        return len(pairs.scores) * smoothed.scaled(np.exp(log_temperature)).log_loss() + log_temperature**2 / 2
+
+    best = minimize_scalar(cost, bounds=np.log(TEMPERATURES))
     return float(np.exp(best.x))
 
 

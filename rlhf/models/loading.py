@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlhf.config import SharedConfig
+from rlhf.console import say
 from rlhf.errors import UserError
 from rlhf.models.adapters import adapter_weights, fuse_adapter, new_adapter, saved_adapter
 from rlhf.models.folders import base_of, read_config, read_json, read_notes, reading
@@ -116,6 +117,8 @@ def _prepared(
             model = saved_adapter(core, name, heads, new_head=train is not None)
             if train and not train.lora:
                 model = core = model.merge_and_unload().requires_grad_(True)
+            elif train and train.lora and (rank := getattr(model.peft_config["default"], "r", 0)) != train.lora.rank:
+                say(f"The adapter {name} goes on at its own rank, {rank}; `lora` shapes only a new one.", "yellow")
         elif train and train.lora:
             model = new_adapter(core, train.lora, heads, end_id)
     if not train:

@@ -90,7 +90,7 @@ class RewardModel:
             return passage
         # Another toolkit's decoder was trained where the stock head reads: at the last token that is not its pad.
         unpadded = np.flatnonzero(passage.ids != self.scorer.core.config.get_text_config().pad_token_id)
-        return replace(passage, read=unpadded[-1:]) if len(unpadded) else passage
+        return replace(passage, read=unpadded[-1:] if len(unpadded) else np.zeros(1, dtype=np.int32))
 
     def scores(self, outputs: Tensor) -> Tensor:
         """From the head's outputs [N, outputs] to scores [N]."""

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 
 from rlhf.config import StageConfig
-from rlhf.console import say
+from rlhf.console import say, working
 from rlhf.data.read import Data
 from rlhf.data.splits import Splits, split_rows
 from rlhf.data.tally import Tally
+from rlhf.data.write import to_json
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import INPUTS, Stage, digest
 from rlhf.errors import UserError
@@ -81,7 +82,8 @@ class Trainer(ABC, Generic[C, Item, R]):
         self.model = by_name(model, tokenizer, self.stage.folder / INPUTS)
         length, system = self.config.max_length, self.config.system
         self.encoder = load_encoder(stand_in or self.model, length, system, tokenizer, writes=self.writes)
-        self._prepare(data, eval_data, judged)
+        with working(f"{self.name}: reading the data"):
+            self._prepare(data, eval_data, judged)
 
     @staticmethod
     @abstractmethod
@@ -106,7 +108,7 @@ class Trainer(ABC, Generic[C, Item, R]):
         given = [] if eval_data is None else sorted(self.read(eval_data, eval_tally, chat=chat), key=self.key)
         judged = {*judged, *map(self.key, given)}
         rows = split_rows(self.read(data, tally, chat=chat), self.key, self.config.split, judged, tally)
-        self._data_digest = digest([*rows.train, None, *rows.validation, None, *(given or rows.test)])
+        self._data_digest = digest(map(to_json, [*rows.train, "", *rows.validation, "", *(given or rows.test)]))
         train, validation = self.encode(rows.train, tally), self.encode(rows.validation, tally)
         self.splits = Splits(train, validation, self.encode(*((given, eval_tally) if given else (rows.test, tally))))
         self.chat = any(not isinstance(getattr(row, "prompt", row), str) for row in rows.train)

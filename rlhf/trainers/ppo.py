@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rlhf.config import PPOConfig
-from rlhf.console import say
+from rlhf.console import say, working
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompts
 from rlhf.data.records import Prompt
@@ -135,7 +135,8 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state)
         self.stage.save_model(lambda folder: roles.policy.save(folder, chat=self.chat))
         prompts = (self.splits.test or self.splits.validation)[: config.eval_size]
-        rows = held_out.answers(roles.reference, roles.policy, prompts, self.terms, self.judge, config)
+        with working("ppo: answering held-out prompts"):
+            rows = held_out.answers(roles.reference, roles.policy, prompts, self.terms, self.judge, config)
         self.stage.append("held_out.jsonl", rows)
         return {**held_out.figures(rows), "cautions": cautions(self.terms), "examples": rows[:EXAMPLES_SHOWN]}
 

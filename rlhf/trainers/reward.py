@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.config import RewardConfig
+from rlhf.console import working
 from rlhf.data.read import read_comparisons
 from rlhf.data.records import Comparison
 from rlhf.data.splits import split_key
@@ -86,7 +87,8 @@ class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
             config=self.config,
             stage=self.stage,
         )
-        figures, notes = self._judge(scorer)
+        with working("reward: scoring held-out comparisons"):
+            figures, notes = self._judge(scorer)
         self.stage.save_model(lambda folder: save_model(scorer.loaded, self.encoder.tokenizer, folder, **notes))
         return figures
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rlhf.config import SFTConfig
+from rlhf.console import working
 from rlhf.data.encoding import Passage
 from rlhf.data.read import read_demonstrations
 from rlhf.data.records import Demonstration
@@ -87,6 +88,8 @@ def _tokens_read(examples: Sequence[Example]) -> int:
 def _held_out(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     if not examples:
         return {}
-    mine = sum(rows[:, 0].sum().item() for rows in policy.log_probs_of(passages_of(policy.machine.share(examples))))
+    with working("sft: scoring held-out rows"):
+        scored = policy.log_probs_of(passages_of(policy.machine.share(examples)))
+    mine = sum(rows[:, 0].sum().item() for rows in scored)
     loss = -policy.machine.total(torch.tensor([float(mine)])).item() / _tokens_read(examples)
     return {"loss": loss, "perplexity": math.exp(min(loss, 700))}

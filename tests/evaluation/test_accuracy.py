@@ -35,7 +35,8 @@ def test_the_temperature_is_recovered_and_calibrates():
 
 
 def test_a_few_right_pairs_give_no_certainty():
-    assert expit(1 / fitted_temperature(pairs([1.0] * 8))) == pytest.approx(0.9, abs=1e-3)
+    assert 0.8 < expit(1 / fitted_temperature(pairs([1.0] * 8))) < 0.9
+    assert fitted_temperature(pairs([1.0, -1.0, -1.0])) < 3
     assert accuracy(pairs([1.0] * 3), True)["low"] < 0.5
 
 

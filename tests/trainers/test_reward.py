@@ -97,3 +97,15 @@ def test_an_adapter_is_refused_on_other_base_weights_or_without_its_head(reward,
         RewardModel(folder)(PROMPTS, REPLIES)
     with pytest.raises(UserError, match="no score head"):
         RewardModel(sft().model)
+
+
+def test_a_template_that_closes_with_the_end_token_is_read_as_plain_transformers_reads_it(tmp_path):
+    base = tiny.save_model(tmp_path / "base", words=tiny.tokenizer(None))
+    result = RewardTrainer(base, tiny.pairs(200), RewardConfig(**FAST), output=tmp_path / "reward").train()
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(result.model, num_labels=1)
+    words = transformers.AutoTokenizer.from_pretrained(result.model)
+    plain.config.pad_token_id = words.eos_token_id
+    talks = [answered(prompt, reply) for prompt, reply in zip(PROMPTS, REPLIES, strict=True)]
+    raw = plain(**words.apply_chat_template(talks, padding=True, return_tensors="pt")).logits[:, 0]
+    expected = ((raw - result.offset) / result.temperature).tolist()
+    assert RewardModel(result.model, config=FP32)(PROMPTS, REPLIES) == pytest.approx(expected, abs=1e-3)
