@@ -6,6 +6,7 @@ python benchmarks/sentiment.py runs/sentiment/ppo ...
 import json
 import math
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ for folder in sys.argv[1:]:
         positive = share_interval(np.array([float(row[side]["reward"] > 0) for row in rows]), range(len(rows)))
         perplexity = math.exp(torch.cat([losses(row["prompt"], row[side]["reply"]) for row in rows]).mean())
         words = [row[side]["reply"].lower().split() for row in rows]
-        bigrams = [pair for each in words for pair in zip(each, each[1:], strict=False)]
+        bigrams = [pair for each in words for pair in pairwise(each)]
         print(
             f"{folder} {side}: {positive.mean:.1%} positive ({positive.low:.1%} to {positive.high:.1%}) of "
             f"{len(rows)}; perplexity {perplexity:.0f}; distinct word pairs {len(set(bigrams)) / len(bigrams):.0%}"

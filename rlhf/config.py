@@ -4,20 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from rlhf.checks import check_types, check_within
 from rlhf.errors import UserError
-
-
-def _within(config: object, names: str, low: float, high: float = math.inf, *, above: bool = False) -> None:
-    for name in names.split():
-        value = getattr(config, name)
-        if value is not None and not (math.isfinite(value) and low <= value <= high and not (above and value == low)):
-            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
-            raise UserError(f"{name} must be {bounds}, not {value}.")
-
-
-def _one_of(config: object, name: str, *choices: str) -> None:
-    if (value := getattr(config, name)) not in choices:
-        raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -32,7 +20,8 @@ class LoRA:
     """all-linear, a list of module names, or a regular expression."""
 
     def __post_init__(self) -> None:
-        _within(self, "rank alpha", 0, above=True)
+        check_types(self)
+        check_within(self, "rank alpha", 0, above=True)
 
 
 @dataclass(frozen=True)
@@ -45,7 +34,8 @@ class Split:
     """Share that the verdicts are measured on."""
 
     def __post_init__(self) -> None:
-        _within(self, "validation test", 0, 1)
+        check_types(self)
+        check_within(self, "validation test", 0, 1)
         if self.validation + self.test >= 1:
             raise UserError("split.validation and split.test leave nothing to train on; lower them.")
 
@@ -73,10 +63,10 @@ class SharedConfig:
     """Most tokens in one forward pass. It changes memory and speed, not the update. Default: by device."""
 
     def __post_init__(self) -> None:
-        _within(self, "seed", 0, 2**32 - 1)
-        _within(self, "max_length", 2)
-        _within(self, "micro_batch_tokens", 1)
-        _one_of(self, "precision", "auto", "bf16", "fp32")
+        check_types(self)
+        check_within(self, "seed", 0, 2**32 - 1)
+        check_within(self, "max_length", 2)
+        check_within(self, "micro_batch_tokens", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,10 +86,9 @@ class StageConfig(SharedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _within(self, "learning_rate weight_decay", 0)
-        _within(self, "max_grad_norm save_every", 0, above=True)
-        _within(self, "warmup", 0, 1)
-        _one_of(self, "schedule", "linear", "cosine", "constant")
+        check_within(self, "learning_rate weight_decay", 0)
+        check_within(self, "max_grad_norm save_every", 0, above=True)
+        check_within(self, "warmup", 0, 1)
 
     @property
     def peak_rate(self) -> float:
@@ -119,7 +108,7 @@ class SupervisedConfig(StageConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _within(self, "epochs batch_size eval_size", 0, above=True)
+        check_within(self, "epochs batch_size eval_size", 0, above=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,8 +131,9 @@ class KL:
     """Nats a reply. If set, the coefficient adapts to hold the KL there."""
 
     def __post_init__(self) -> None:
-        _within(self, "coefficient", 0)
-        _within(self, "target", 0, above=True)
+        check_types(self)
+        check_within(self, "coefficient", 0)
+        check_within(self, "target", 0, above=True)
         if self.target and not self.coefficient:
             raise UserError("kl.target adapts kl.coefficient by multiplying it, so the coefficient must be above 0.")
 
@@ -192,12 +182,11 @@ class PPOConfig(StageConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _within(self, "iterations prompts_per_iteration samples_per_prompt max_new_tokens epochs eval_size", 1)
-        _within(self, "minibatches", 1, self.prompts_per_iteration * self.samples_per_prompt)
-        _within(self, "temperature clip value_clip", 0, above=True)
-        _within(self, "unfinished_penalty critic_learning_rate critic_warmup", 0)
-        _within(self, "gamma gae_lambda", 0, 1)
-        _one_of(self, "critic", "separate", "head")
+        check_within(self, "iterations prompts_per_iteration samples_per_prompt max_new_tokens epochs eval_size", 1)
+        check_within(self, "minibatches", 1, self.prompts_per_iteration * self.samples_per_prompt)
+        check_within(self, "temperature clip value_clip", 0, above=True)
+        check_within(self, "unfinished_penalty critic_learning_rate critic_warmup", 0)
+        check_within(self, "gamma gae_lambda", 0, 1)
 
     @property
     def warmup_iterations(self) -> int:
@@ -223,6 +212,7 @@ class Reward:
     """Hide the prompt from the model. Default: true for a label on chat replies, otherwise false."""
 
     def __post_init__(self) -> None:
+        check_types(self)
         if (self.model is None) == (self.function is None):
             raise UserError("each reward needs either `model` or `function`.")
         if self.function and (self.label or self.logit or self.reply_only is not None):
@@ -252,5 +242,6 @@ class SampleConfig:
     system: str | None = None
 
     def __post_init__(self) -> None:
-        _within(self, "samples max_new_tokens max_length temperature", 0, above=True)
-        _within(self, "seed", 0)
+        check_types(self)
+        check_within(self, "samples max_new_tokens max_length temperature", 0, above=True)
+        check_within(self, "seed", 0)

@@ -3,17 +3,15 @@
 import gc
 import json
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, replace
-from itertools import count
 from typing import Any
 
 from rlhf.config import Reward
-from rlhf.console import say
+from rlhf.earlier import set_aside
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
-from rlhf.models.folders import read_config, resolve
+from rlhf.models.folders import identity, resolve
 from rlhf.recipe import CONFIGS, OWN_REWARD, RUN_WIDE, Recipe
 from rlhf.rewards.weighted import term_of
 from rlhf.trainers.base import Result, Trainer
@@ -28,10 +26,6 @@ TRAINERS: dict[str, Any] = {"sft": SFTTrainer, "reward": RewardTrainer, "ppo": P
 def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = None) -> dict[str, Result]:
     """Run these of the recipe's stages. `redo_from` first sets aside that stage's folder and the later ones'."""
     machine = Machine()
-    for stage in stages:
-        for needed in _needs(recipe, stage):
-            if needed not in stages:
-                _check_finished(recipe, Stage(needed, recipe.output / needed, machine), stage)
     if redo_from and redo_from not in stages:
         raise UserError(f"--from {redo_from} names a stage that this command does not run: {', '.join(stages)}.")
     judged = {
@@ -40,7 +34,11 @@ def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = No
         if section.eval_data
         for row in _rows(recipe, stage, section.eval_data)
     }
-    trainers = {stage: _trainer(recipe, stage, judged) for stage in stages}
+    for stage in stages:
+        for needed in _needs(recipe, stage):
+            if needed not in stages:
+                _check_finished(recipe, Stage(needed, recipe.output / needed, machine), stage, judged)
+    trainers = {stage: _trainer(recipe, stage, judged, "sft" in stages) for stage in stages}
     if {"reward", "ppo"} <= set(stages) and recipe.stages["ppo"].uses_own_reward:
         check_kinds("the reward model", trainers["reward"].chat, trainers["ppo"].chat)
     if redo_from:
@@ -61,7 +59,7 @@ def _needs(recipe: Recipe, stage: str) -> list[str]:
     return needs
 
 
-def _check_finished(recipe: Recipe, earlier: Stage, stage: str) -> None:
+def _check_finished(recipe: Recipe, earlier: Stage, stage: str, judged: set[int]) -> None:
     if not earlier.finished:
         raise UserError(
             f"{stage} needs the {earlier.name} stage, which has not finished in {earlier.folder}. "
@@ -74,22 +72,28 @@ def _check_finished(recipe: Recipe, earlier: Stage, stage: str) -> None:
                 f"`{key}` must be the same in every stage: it was {json.dumps(stored[key])} in {earlier.folder} and "
                 f"is now {json.dumps(now[key])}. Set it back, or use `rlhf run` with `--from {earlier.name}`."
             )
+    redo = f"Use `rlhf run` with `--from {earlier.name}` to redo it."
+    if earlier.name == "sft" and earlier.settings()["inputs"]["model"] != identity(resolve(recipe.model)):
+        raise UserError(f"{earlier.folder} was trained from another model than {recipe.model}. {redo}")
+    if seen := judged & earlier.trained_on():
+        raise UserError(
+            f"{earlier.folder} was trained on {len(seen):,} of the prompts that are now in eval_data. {redo}"
+        )
 
 
 def _rows(recipe: Recipe, stage: str, data: Any) -> Any:
     return TRAINERS[stage].read(data, chat=recipe.stages[stage].config.chat)
 
 
-def _trainer(recipe: Recipe, stage: str, judged: set[int]) -> Trainer:
+def _trainer(recipe: Recipe, stage: str, judged: set[int], sft_to_come: bool) -> Trainer:
     section, data = recipe.stages[stage], recipe.stages[stage].data
     tuned = stage != "sft" and "sft" in recipe.stages
     sft = str(recipe.output / "sft" / "model") if tuned else recipe.model
     options: dict[str, Any] = {"output": recipe.output / stage, "eval_data": section.eval_data, "judged": judged}
-    if tuned and not section.model:
-        options["stand_in"] = resolve(recipe.model)
+    stand_in = resolve(recipe.model) if tuned and sft_to_come else None
+    options["stand_in"] = None if section.model else stand_in
     if stage == "ppo":
-        if section.reference:
-            read_config(resolve(section.reference))
+        options["reference_stand_in"] = None if section.reference else stand_in
         options["reference"] = section.reference or sft
         options["rewards"] = [_reward(recipe, term) for term in section.rewards]
         options["judge"] = section.judge and _reward(recipe, section.judge)
@@ -115,12 +119,8 @@ def _earlier_prompts(recipe: Recipe) -> list[Any]:
 
 def _set_aside(recipe: Recipe, first: str, machine: Machine) -> None:
     names = list(CONFIGS)[list(CONFIGS).index(first) :]
-    stages = [Stage(name, recipe.output / name, machine) for name in names if (recipe.output / name).exists()]
-    aside = next(path for n in count(1) if not (path := recipe.output / "earlier" / str(n)).exists())
-    with ExitStack() as idle:
-        for stage in stages:
-            idle.enter_context(stage.locked())
-    for stage in stages:
-        aside.mkdir(parents=True, exist_ok=True)
-        stage.folder.rename(aside / stage.name)
-        say(f"{stage.name}: the earlier run is now in {aside / stage.name}.")
+    named = [recipe.model]
+    for section in recipe.stages.values():
+        named += filter(None, [section.model, section.reference])
+        named += [term.model for term in (*section.rewards, section.judge) if term and term.model]
+    set_aside(recipe.output, [Stage(name, recipe.output / name, machine) for name in names], list(map(resolve, named)))

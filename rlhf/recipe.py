@@ -116,6 +116,9 @@ def _parse_file(parser: ArgumentParser, path: Path) -> dict[str, Any]:
 def _spelled_out(overrides: list[str]) -> list[str]:
     """`--sft.data FILE` as `--sft.data.path FILE`, which a later `--sft.data.prompt` adds to and does not replace."""
     words = [part for word in overrides for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for word in words:
+        if re.fullmatch(r"--[\w.]+\+", word):
+            raise UserError(f"{word} cannot add to a recipe's list; give the whole list with {word[:-1]}.")
     return [
         f"{word}.path" if re.fullmatch(r"--\w+\.(eval_)?data", word) and not re.match(r"\{|null$", value) else word
         for word, value in zip(words, [*words[1:], ""], strict=False)
@@ -207,8 +210,12 @@ def _recipe(settings: dict[str, Any], stages: list[str], path: Path) -> Recipe:
 
 
 def _section(stage: str, shared: dict[str, Any], own: dict[str, Any]) -> Section:
+    if not isinstance(own, dict):
+        raise UserError(f"keys are expected, such as {{data: FILE}}, and not {own!r}.")
+    if own.get("rewards") == []:
+        raise UserError("rewards is empty; remove it to use this run's reward model.")
     config = {each.name: own[each.name] for each in fields(CONFIGS[stage]) if each.name in own}
-    if config.get("lora") and shared.get("lora"):
+    if isinstance(config.get("lora"), dict) and isinstance(shared.get("lora"), dict):
         config["lora"] = shared["lora"] | config["lora"]
     return Section(
         _config(CONFIGS[stage], shared | config),
@@ -223,4 +230,4 @@ def _section(stage: str, shared: dict[str, Any], own: dict[str, Any]) -> Section
 
 def _config(kind: type, settings: dict[str, Any]) -> Any:
     nested = {"lora": LoRA, "split": Split, "kl": KL}
-    return kind(**{k: nested[k](**v) if k in nested and v is not None else v for k, v in settings.items()})
+    return kind(**{k: nested[k](**v) if k in nested and isinstance(v, dict) else v for k, v in settings.items()})

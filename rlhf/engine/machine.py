@@ -1,5 +1,6 @@
 """The device, the precision and the other ranks, as accelerate finds them."""
 
+import atexit
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ class Machine:
         self.device: torch.device = self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.ranks: int = self.accelerator.num_processes
+        if self.ranks > 1:  # a group that is still open when Python exits can abort a run that has succeeded
+            atexit.register(self.accelerator.state.destroy_process_group)
         bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(self.device))
         self.dtype = torch.bfloat16 if bf16 else torch.float32
 

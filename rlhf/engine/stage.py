@@ -5,11 +5,12 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from rlhf.atomic import draft_of, replacing
@@ -123,6 +124,10 @@ class Stage:
     def summary(self) -> dict[str, Any]:
         return _read_json(self.folder / "summary.json")
 
+    def trained_on(self) -> set[int]:
+        """The split keys of a finished stage's training prompts."""
+        return set(np.load(self.folder / "trained_on.npy").tolist())
+
     def append(self, file: str, rows: Iterable[Mapping[str, Any]]) -> None:
         if self.machine.rank == 0:
             with (self.folder / file).open("a", encoding="utf-8") as log:
@@ -144,10 +149,11 @@ class Stage:
 
         self.machine.once(save)
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: dict[str, Any], trained_on: Collection[int]) -> None:
         """The summary marks the stage as finished, so it is written last."""
 
         def write() -> None:
+            np.save(self.folder / "trained_on.npy", np.array(sorted(trained_on), dtype=np.uint64))
             _write_json(self.folder / "summary.json", summary)
             self.checkpoint.unlink(missing_ok=True)
 

@@ -66,7 +66,9 @@ def figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     gains = column("after", "reward") - column("before", "reward")
     wins, gain = share_interval(credit(gains), keys), mean_interval(gains, keys)
     result = {"prompts": len(rows), "win_rate": wins.mean, "low": wins.low, "high": wins.high}
-    result |= {"gain_low": gain.low, "gain_high": gain.high, "kl": float(column("after", "kl").mean())}
+    result["kl"] = float(column("after", "kl").mean())
+    if len(set(keys)) > 1:
+        result |= {"gain_low": gain.low, "gain_high": gain.high}
     for side in ("before", "after"):
         result |= {f"{name}_{side}": float(column(side, name).mean()) for name in ("reward", "length", "finished")}
     if "judge" in rows[0]["after"]:

@@ -94,10 +94,10 @@ def read_notes(name: str) -> dict[str, Any]:
 
 def base_of(name: str) -> str:
     """The model that an adapter sits on, or the name itself for a whole model."""
-    # A run that has been moved as a whole has its base where it was, as seen from the adapter.
-    if (nearby := read_notes(name).get("base_nearby")) and Path(name, nearby, "config.json").is_file():
-        return str(Path(name, nearby).resolve())
     base = read_json(name, "adapter_config.json").get("base_model_name_or_path")
+    if base and not Path(base).is_dir() and (nearby := read_notes(name).get("base_nearby")):
+        # A run that has been moved as a whole has its base where it was, as seen from the adapter.
+        return str(Path(name, nearby).resolve()) if Path(name, nearby).is_dir() else base
     return resolve(base) if base else name
 
 

@@ -20,7 +20,8 @@ from rlhf.config import SharedConfig
 from rlhf.console import say
 from rlhf.errors import UserError
 from rlhf.models.adapters import adapter_weights, fuse_adapter, new_adapter, saved_adapter
-from rlhf.models.folders import base_of, read_config, read_json, read_notes, reading
+from rlhf.models.folders import base_of, read_config, read_notes, reading
+from rlhf.models.preflight import check_writes
 
 _frozen: WeakValueDictionary[tuple, nn.Parameter] = WeakValueDictionary()
 
@@ -36,8 +37,7 @@ def load_policy(
     name: str, device: torch.device, dtype: torch.dtype, train: SharedConfig | None = None, end_id: int | None = None
 ) -> Loaded:
     """A causal language model, frozen unless `train` says how to train it."""
-    if read_json(name, "adapter_config.json").get("task_type") == "SEQ_CLS" or "calibration" in read_notes(name):
-        raise UserError(f"{name} is a reward model or classifier, and a language model is needed here.")
+    check_writes(name)
     core, missing = _pretrained(AutoModelForCausalLM, base_of(name), dtype, train)
     if missing:
         raise UserError(f"{name} is not a causal language model: it has no weights for {', '.join(missing[:3])}.")

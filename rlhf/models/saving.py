@@ -16,31 +16,47 @@ from rlhf.models.folders import FORMAT, NOTES, identity, quietly, reading, resol
 from rlhf.models.loading import Loaded
 from rlhf.models.tokenizers import load_tokenizer
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 # A Hub name, a model's or a stage's folder, or a loaded transformers or peft model.
 Model: TypeAlias = str | os.PathLike | torch.nn.Module
 
 
 def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> None:
+    notes = {"format": FORMAT, **notes}
     with quietly():
         if isinstance(loaded.model, PeftModel):
-            _save_adapter(loaded.model, folder, loaded.core.name_or_path)
             notes["base_digest"] = loaded.base_digest
-            if (base := Path(loaded.core.name_or_path)).is_relative_to(folder.resolve().parent.parent):
-                notes["base_nearby"] = os.path.relpath(base, folder.resolve())
+            _save_adapter(loaded.model, folder, loaded.core.name_or_path)
+            # A loaded adapter does not know its folder. This is the one free field that peft keeps in memory.
+            carried = {"notes": notes, "chat_template": tokenizer.chat_template}
+            _update(folder / ADAPTER_CONFIG, auto_mapping={"rlhf": carried})
         else:
             loaded.model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    (folder / NOTES).write_text(json.dumps({"format": FORMAT, **notes}, indent=2) + "\n")
+    _update(folder / NOTES, **notes)
+    base = Path(loaded.core.name_or_path)
+    if isinstance(loaded.model, PeftModel) and base.is_relative_to(folder.resolve().parent.parent):
+        point_at_base(folder, base)
+
+
+def point_at_base(adapter: Path, base: Path) -> None:
+    """Record a base within the same run: in full for peft, and from the adapter for when the run is moved."""
+    _update(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(base))
+    _update(adapter / NOTES, base_nearby=os.path.relpath(base, adapter.resolve()))
+
+
+def _update(path: Path, **changes: Any) -> None:
+    content = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
+    if isinstance(content.get("target_modules"), list):
+        content["target_modules"].sort()  # peft writes a set, in an order that differs between processes
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def _save_adapter(model: Any, folder: Path, base: str) -> None:
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
-    path = folder / "adapter_config.json"
-    config = json.loads(path.read_bytes()) | {"base_model_name_or_path": base}
-    if isinstance(config.get("target_modules"), list):
-        config["target_modules"].sort()  # peft writes a set, in an order that differs between processes
-    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    _update(folder / ADAPTER_CONFIG, base_model_name_or_path=base)
 
 
 def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
@@ -56,17 +72,23 @@ def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
         raise UserError("a model must be a Hub name, a folder, or an unquantised transformers or peft model.")
     if not (tokenizer or core.name_or_path):
         raise UserError("this model was not loaded from a name or folder, so pass its tokenizer as `tokenizer=`.")
+    adapters = getattr(model, "peft_config", {})
+    if adapters and list(adapters) != ["default"]:
+        raise UserError("a peft model must have one adapter, named default. Save the one you mean and give its folder.")
+    carried = (adapters["default"].auto_mapping or {}).get("rlhf", {}) if adapters else {}
+    own = load_tokenizer(tokenizer or core.name_or_path)
+    if carried and not tokenizer:
+        own.chat_template = carried["chat_template"]
     weights = get_base_model_state_dict(model) if adapted else core.state_dict()
-    tokenizer = load_tokenizer(tokenizer or core.name_or_path)
     if _is_as_named(core, weights):
         base = resolve(core.name_or_path)
     else:
-        base = _kept(lambda folder: core.save_pretrained(folder, state_dict=weights), tokenizer, inputs)
+        # Where transformers itself loaded an adapter, this writes that adapter.
+        notes = {} if adapted else carried.get("notes", {})
+        base = _kept(lambda folder: core.save_pretrained(folder, state_dict=weights), own, notes, inputs)
     if not adapted:
         return base
-    if list(model.peft_config) != ["default"]:  # type: ignore[arg-type]
-        raise UserError("a peft model must have one adapter, named default. Save the one you mean and give its folder.")
-    return _kept(lambda folder: _save_adapter(model, folder, base), tokenizer, inputs)
+    return _kept(lambda folder: _save_adapter(model, folder, base), own, carried.get("notes", {}), inputs)
 
 
 def _is_as_named(core: Any, weights: dict[str, torch.Tensor]) -> bool:
@@ -80,13 +102,18 @@ def _is_as_named(core: Any, weights: dict[str, torch.Tensor]) -> bool:
     return named.keys() == weights.keys() and all(torch.equal(named[key], weights[key].cpu()) for key in named)
 
 
-def _kept(save: Any, tokenizer: Any, inputs: Path) -> str:
+def _kept(save: Any, tokenizer: Any, notes: dict[str, Any], inputs: Path) -> str:
     """Folders are named by their content, so every rank and every rerun arrives at the same one."""
-    inputs.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(dir=inputs))
+    try:
+        inputs.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=inputs))
+    except OSError as error:
+        raise UserError(f"cannot write to {inputs.parent}: {error.strerror}.") from error
     with quietly():
         save(draft)
         tokenizer.save_pretrained(draft)
+    if notes:
+        _update(draft / NOTES, **notes)
     folder = inputs / identity(str(draft))
     try:
         draft.rename(folder)

@@ -3,8 +3,10 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -49,6 +51,8 @@ def check_signature(function: Any, name: str) -> None:
 
 def source_of(function: Any) -> str:
     """What is compared to tell whether a function has changed between runs: its text, where Python has that."""
+    if isinstance(function, partial):
+        return source_of(function.func) + re.sub(r" at 0x\w+", "", repr((function.args, function.keywords)))
     named = function if inspect.isroutine(function) else type(function)
     try:
         return inspect.getsource(named)

@@ -21,6 +21,7 @@ from rlhf.engine.scorer import Scorer
 from rlhf.errors import UserError
 from rlhf.models.folders import base_of, read_config, read_notes
 from rlhf.models.loading import classifier_outputs
+from rlhf.models.preflight import check_weights
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_tokenizer, position_limit
 
@@ -50,6 +51,7 @@ class RewardModel:
         self.label, self.logit, self.reply_only = label, logit, reply_only
         self.config = config or SharedConfig()
         self.notes = read_notes(self.name)
+        check_weights(self.name)
         self.column = _column(self.name, label)
         calibration = self.notes.get("calibration", {})
         self.temperature: float = calibration.get("temperature", 1.0)

@@ -86,7 +86,7 @@ def term_of(reward: RewardLike, config: SharedConfig) -> Term:
     if isinstance(source, RewardModel):
         name = source.label or ("model" if source.notes else Path(source.name).name)
     else:
-        name = getattr(source, "__name__", type(source).__name__)
+        name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)
         check_signature(source, name)
     return Term(name, source, reward.weight if isinstance(reward, Reward) else 1.0)
 

@@ -1,5 +1,6 @@
 """What every trainer does around its algorithm: check the data, claim the folder, and hand back a result."""
 
+import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -20,6 +21,7 @@ from rlhf.engine.machine import Machine
 from rlhf.engine.stage import INPUTS, Stage, digest
 from rlhf.errors import UserError
 from rlhf.models.folders import identity
+from rlhf.models.preflight import check_targets, check_weights, check_writes
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_encoder
 
@@ -80,8 +82,13 @@ class Trainer(ABC, Generic[C, Item, R]):
         self.machine = Machine(self.config.precision)
         self.stage = Stage(self.name, Path(output or f"runs/{self.name}").expanduser(), self.machine)
         self.model = by_name(model, tokenizer, self.stage.folder / INPUTS)
+        known = stand_in or self.model
+        check_weights(known)
+        check_targets(known, self.config.lora)
+        if self.writes:
+            check_writes(known)
         length, system = self.config.max_length, self.config.system
-        self.encoder = load_encoder(stand_in or self.model, length, system, tokenizer, writes=self.writes)
+        self.encoder = load_encoder(known, length, system, tokenizer, writes=self.writes)
         with working(f"{self.name}: reading the data"):
             self._prepare(data, eval_data, judged)
 
@@ -108,9 +115,12 @@ class Trainer(ABC, Generic[C, Item, R]):
         given = [] if eval_data is None else sorted(self.read(eval_data, eval_tally, chat=chat), key=self.key)
         judged = {*judged, *map(self.key, given)}
         rows = split_rows(self.read(data, tally, chat=chat), self.key, self.config.split, judged, tally)
-        self._data_digest = digest(map(to_json, [*rows.train, "", *rows.validation, "", *(given or rows.test)]))
+        if given:  # the run's test rows still may not be trained on
+            rows = Splits(rows.train, rows.validation + rows.test, given)
+        self._data_digest = digest(map(to_json, [*rows.train, "", *rows.validation, "", *rows.test]))
+        self._trained_on = {self.key(row) for row in rows.train}
         train, validation = self.encode(rows.train, tally), self.encode(rows.validation, tally)
-        self.splits = Splits(train, validation, self.encode(*((given, eval_tally) if given else (rows.test, tally))))
+        self.splits = Splits(train, validation, self.encode(rows.test, eval_tally if given else tally))
         self.chat = any(not isinstance(getattr(row, "prompt", row), str) for row in rows.train)
         if not train:
             held = f"; all {tally.kept} that are kept are held out, so add rows or lower `split`" if tally.kept else ""
@@ -131,9 +141,14 @@ class Trainer(ABC, Generic[C, Item, R]):
                 start = time.perf_counter()
                 torch.manual_seed(self.config.seed)  # before any new weight is made
                 figures = self.run()
-                self.stage.finish({**figures, "data": self.data_summary, "seconds": time.perf_counter() - start})
+                if any(isinstance(figure, float) and not math.isfinite(figure) for figure in figures.values()):
+                    raise UserError(
+                        f"{self.name} diverged: its held-out figures are not finite. Lower learning_rate and redo it."
+                    )
+                summary = {**figures, "data": self.data_summary, "seconds": time.perf_counter() - start}
+                self.stage.finish(summary, self._trained_on)
             summary = self.stage.summary()
-        known = {field.name: summary[field.name] for field in fields(self.result_type) if field.name in summary}
-        result = self.result_type(model=self.stage.model, **known)
+        kept = {field.name: summary[field.name] for field in fields(self.result_type) if field.name in summary}
+        result = self.result_type(model=self.stage.model, **kept)
         say("\n".join(result.describe()))
         return result

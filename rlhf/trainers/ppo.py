@@ -23,6 +23,7 @@ from rlhf.engine.stage import INPUTS, digest
 from rlhf.errors import UserError
 from rlhf.evaluation import held_out
 from rlhf.models.folders import identity
+from rlhf.models.preflight import check_weights, check_writes
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_tokenizer
 from rlhf.objectives.ppo import adapted_coefficient, token_rewards
@@ -53,6 +54,7 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         rewards: Reward models, classifiers and functions(prompts, replies), each alone or as (reward, weight).
         reference: What the KL is measured from. Default: `model`.
         judge: A reward that is never trained against, for a second verdict.
+        reference_stand_in: As `stand_in`, for a reference that does not exist yet.
         options: `output`, `eval_data` and the others that every trainer takes.
     """
 
@@ -69,18 +71,32 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         rewards: Iterable[RewardLike],
         reference: Model | None = None,
         judge: RewardLike | None = None,
+        reference_stand_in: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__(model, data, config, **options)
         self._rewards: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
         self._judge = judge
+        self._saved: set[Path] = set()
         inputs = self.stage.folder / INPUTS
         self.reference = self.model if reference is None else by_name(reference, options.get("tokenizer"), inputs)
         if self.config.prompts_per_iteration < self.machine.ranks:
             raise UserError(f"prompts_per_iteration must be at least the number of ranks, {self.machine.ranks}.")
+        if self.reference != self.model:
+            self._check_reference(reference_stand_in or self.reference)
+        self._start_afresh()
+
+    def _check_reference(self, name: str) -> None:
+        check_weights(name)
+        check_writes(name)
+        if load_tokenizer(name).get_vocab() != self.encoder.tokenizer.get_vocab():
+            raise UserError(f"the reference {name} has another tokenizer than the policy, so there is no KL.")
+
+    def _start_afresh(self) -> None:
         # `centres` are each reward's mean in the first rollout. Less these, no reward's offset matters.
         self.state: dict[str, Any] = {"iteration": 0, "kl_coefficient": self.config.kl.coefficient, "centres": {}}
         self._warned = False
+        vars(self).pop("roles", None)
 
     def encode(self, rows: list[Prompt], tally: Tally) -> list[tuple[Prompt, list[int]]]:
         if self.config.max_new_tokens >= self.encoder.max_length:
@@ -125,12 +141,29 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         return metrics
 
     def save(self, folder: str | os.PathLike) -> None:
-        """Write the policy as it is now."""
-        self.machine.once(lambda: self.roles.policy.save(Path(folder), chat=self.chat))
+        """Write the policy as `update` has left it, to a new folder or over an earlier `save`."""
+        if not self.state["iteration"]:
+            raise UserError("this trainer has made no update to save. A finished stage's policy is `train().model`.")
+        self.machine.once(lambda: self._save(Path(folder).expanduser()))
+
+    def _save(self, folder: Path) -> None:
+        if folder not in self._saved and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UserError(f"{folder} is not empty; save to a new folder.")
+        self.roles.policy.save(folder, chat=self.chat)
+        self._saved.add(folder)
 
     def run(self) -> dict[str, Any]:
         if self.state["iteration"]:
             raise UserError("this trainer has been updated by hand; use save(), or train() a new one.")
+        if self.judge and not self.judge.model:
+            self.judge([self.splits.train[0][0]], ["Hello."])  # so that a faulty one fails now, and not at the end
+        try:
+            return self._train_and_judge()
+        except BaseException:
+            self._start_afresh()  # another train() goes on from the checkpoint
+            raise
+
+    def _train_and_judge(self) -> dict[str, Any]:
         roles, config = self.roles, self.config
         run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state)
         self.stage.save_model(lambda folder: roles.policy.save(folder, chat=self.chat))
@@ -189,11 +222,6 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
     def roles(self) -> Roles:
         """The models, loaded at their first use."""
         config = self.config
-        if (
-            self.reference != self.model
-            and load_tokenizer(self.reference).get_vocab() != self.encoder.tokenizer.get_vocab()
-        ):
-            raise UserError(f"the reference {self.reference} has another tokenizer than the policy, so there is no KL.")
         guide = next((term for term in self.terms if term.model and term.model.reads_tokens_of(self.encoder)), None)
         torch.manual_seed(config.seed)
         policy = Policy(self.model, self.encoder, self.machine, config, train=True)

@@ -4,9 +4,11 @@ import json
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from rlhf import RewardModel
 from rlhf.cli import main
 from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
 from rlhf.data.splits import split_key
@@ -68,13 +70,45 @@ def test_a_run_is_made_then_skipped_then_redone_from_a_stage(project, capsys):
     assert json.loads((out / "reward" / "summary.json").read_text())["data"]["read"] == 170
 
 
-def test_stages_run_one_at_a_time_in_order_under_one_system_prompt(project, capsys):
+def test_stages_run_one_at_a_time_in_order_under_one_system_prompt(project, model, capsys):
     assert rlhf("ppo") == 2
     assert "Run `rlhf sft` first" in capsys.readouterr().err
     assert rlhf("sft", "--sft.epochs", "2") == 0
     assert rlhf("reward", "--system", "fig") == 2
     assert "`system` must be the same in every stage" in capsys.readouterr().err
-    assert rlhf("reward") == rlhf("ppo") == 0
+    assert rlhf("reward", "--model", model("gpt2")) == 2
+    assert "trained from another model" in capsys.readouterr().err
+    assert rlhf("reward") == 0
+    assert rlhf("ppo", "--ppo.eval_data", "project/qa.jsonl") == 2
+    assert "of the prompts that are now in eval_data" in capsys.readouterr().err
+    assert rlhf("ppo") == rlhf("run", "--sft.epochs", "2") == 0
+    assert capsys.readouterr().err.count("already finished") == 3
+
+
+def test_stages_that_are_set_aside_keep_their_own_base_and_a_needed_one_stays(project, capsys):
+    out, full = project / "out", ["--sft.lora", "null", "--sft.learning_rate", "1e-3"]
+    assert rlhf("run", *full) == 0
+    assert rlhf("run", *full, "--from", "ppo", "--ppo.init", "project/out/ppo") == 2
+    assert "--from would move" in capsys.readouterr().err
+    before = RewardModel(out / "reward")(["red"], ["good"])
+    assert rlhf("reward", "--from", "reward") == rlhf("sft", *full, "--seed", "1", "--from", "sft") == 0
+    assert RewardModel(out / "earlier" / "1" / "reward")(["red"], ["good"]) == before
+    config = json.loads((out / "earlier" / "1" / "ppo" / "model" / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(out / "earlier" / "2" / "sft" / "model")
+
+
+def test_a_model_of_the_wrong_kind_is_found_before_the_first_stage_trains(project, reward, tmp_path, capsys):
+    other = tiny.save_model(tmp_path / "other", words=tiny.tokenizer(words=["zebra"]))
+    pickled = Path(tiny.save_model(tmp_path / "pickled"))
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    for key, model, message in [
+        ("--ppo.reference", other, "another tokenizer"),
+        ("--ppo.init", reward().model, "is a reward model"),
+        ("--reward.model", pickled, "no safetensors"),
+    ]:
+        assert rlhf("run", key, str(model)) == 2
+        assert message in capsys.readouterr().err
+    assert not (project / "out").exists()
 
 
 def test_no_stage_trains_on_what_any_is_judged_on(project, monkeypatch):
@@ -110,7 +144,9 @@ def test_no_stage_trains_on_what_any_is_judged_on(project, monkeypatch):
         (["--ppo.data", "{path: project/qa.jsonl, chat: false}"], "chat prompts"),
         (["--reward.data", "project/qa.jsonl"], "qa.jsonl"),
         (["--reward.model", "./nowhere"], "no model folder"),
-        (["--lora.targets", "[nothing]"], "lora.targets"),
+        (["--ppo.lora.targets", "[nothing]"], "lora.targets names no layer"),
+        (["--lora.targets", "("], "not a regular expression"),
+        (["--sft.data+", "more.csv"], "give the whole list"),
         (["--split.test", "0.95"], "nothing to train on"),
     ],
 )
@@ -128,6 +164,10 @@ def test_a_mistake_in_any_stage_is_found_before_the_first_trains(overrides, mess
         ("model: a\nsft: [\n", "not valid YAML"),
         ("", "must hold keys"),
         ("sft: {data: x.csv}\n", "`model` is not set"),
+        ("model: a\nchat:\nsft: {data: x.csv}\n", "chat must be true or false, not null"),
+        ("model: a\nsft: {data: x.csv, epochs: null}\n", "epochs must be a number"),
+        ("model: a\nppo: {data: x.csv, kl: 0.1}\n", "kl must be a mapping of coefficient, target"),
+        ("model: a\nsft: 3\n", "sft"),
         ("model: a\n", "no stage to run"),
         ("model: a\nsft:\n", "`sft.data` is not set"),
         ("model: a\nsft: {data: {prompt: q}}\n", "path"),

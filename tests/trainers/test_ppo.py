@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -33,13 +34,13 @@ def iterate(ppo, times=1):
 @pytest.mark.parametrize("critic", ["separate", "head"])
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_the_held_out_reward_rises(kind, critic, sft, reward, tmp_path):
-    settings = {"iterations": 20, "samples_per_prompt": 8, "max_new_tokens": 16, "critic": critic, "temperature": 0.5}
+    settings = {"iterations": 30, "samples_per_prompt": 8, "max_new_tokens": 16, "critic": critic, "temperature": 0.5}
     result = trainer(sft(kind).model, [reward(kind).model], tmp_path, PROMPTS, learning_rate=3e-3, **settings).train()
     assert result.gain_low > 0
     rows = tiny.rows_of(tmp_path / "metrics.jsonl")
-    assert [row["step"] for row in rows] == list(range(1, 21))
+    assert [row["step"] for row in rows] == list(range(1, 31))
     assert {"seconds", "tokens", "loss", "reward", "kl", "length", "entropy", "explained_variance"} <= rows[0].keys()
-    assert {row["step"] for row in tiny.rows_of(tmp_path / "samples.jsonl")} == set(range(1, 21))
+    assert {row["step"] for row in tiny.rows_of(tmp_path / "samples.jsonl")} == set(range(1, 31))
     assert len(tiny.rows_of(tmp_path / "held_out.jsonl")) == result.prompts == result.data["test"]
     assert not tiny.same_weights(result.model, sft(kind).model, 1e-3)
 
@@ -295,3 +296,42 @@ def test_a_reward_model_that_only_knows_length_is_named_in_the_verdict(sft, tmp_
     assert (length.accuracy, length.length_baseline, length.beats_length) == (1, 1, False)
     result = trainer(sft().model, [length.model], tmp_path / "ppo", iterations=1).train()
     assert "no better than length alone" in "\n".join(result.describe())
+
+
+def test_save_never_writes_an_untrained_policy_or_over_other_files(sft, tmp_path):
+    first, again = (trainer(sft().model, output=tmp_path / "ppo", iterations=1) for _ in range(2))
+    assert first.train() == again.train()
+    for ppo, folder, message in [(again, tmp_path / "new", "no update"), (first, sft().model, "not empty")]:
+        with pytest.raises(UserError, match=message):
+            ppo.save(folder)
+
+
+def test_a_partial_is_known_by_its_arguments_and_a_faulty_judge_fails_before_training(sft, tmp_path):
+    def count(word, prompts, replies):
+        return [reply.count(word) for reply in replies]
+
+    config = PPOConfig(iterations=1, **SMALL)
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        PPOTrainer(
+            sft().model, PROMPTS, config, rewards=[tiny.letters], judge=lambda p, r: 1 / 0, output=tmp_path
+        ).train()
+    trainer(sft().model, [partial(count, "good")], tmp_path, iterations=1).train()
+    with pytest.raises(UserError, match="the rewards changed"):
+        trainer(sft().model, [partial(count, "bad")], tmp_path, iterations=1).train()
+
+
+def test_the_same_trainer_goes_on_after_an_interruption(sft, tmp_path):
+    calls = []
+
+    def interrupting(prompts, replies):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return tiny.letters(prompts, replies)
+
+    ppo = trainer(sft().model, [interrupting], tmp_path / "broken", iterations=3)
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train()
+    assert tiny.same_weights(
+        ppo.train().model, trainer(sft().model, output=tmp_path / "whole", iterations=3).train().model
+    )

@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+import peft
 import pytest
+import transformers
 
-from rlhf import RewardModel, SFTConfig, SFTTrainer, UserError
+from rlhf import PPOConfig, RewardModel, SFTConfig, SFTTrainer, UserError
 from rlhf.engine.optimizer import Optimizer
 from tests import tiny
 from tests.trainers.stages import STAGES, trainer
@@ -97,3 +100,30 @@ def test_a_moved_run_finds_its_fully_tuned_base(model, tmp_path):
     base = trainer("sft", model(), tmp_path / "here" / "sft", lora=None).train().model
     before = RewardModel(trainer("reward", base, tmp_path / "here" / "reward").train().model)(["red"], ["good"])
     assert RewardModel((tmp_path / "here").rename(tmp_path / "there") / "reward")(["red"], ["good"]) == before
+
+
+@pytest.mark.parametrize("stage", ["sft", "reward"])
+def test_a_stage_that_diverged_is_not_finished(stage, model, tmp_path):
+    with pytest.raises(UserError, match="diverged"):
+        trainer(stage, model(), tmp_path, learning_rate=1e38).train()
+    assert not (tmp_path / "summary.json").exists()
+
+
+@pytest.mark.parametrize("settings", [{"kl": 0.1}, {"learning_rate": "2e-4"}, {"iterations": 1e1}, {"critic": "no"}])
+def test_a_setting_of_the_wrong_kind_is_named(settings):
+    with pytest.raises(UserError, match=f"{next(iter(settings))} must be"):
+        PPOConfig(**settings)
+
+
+@pytest.mark.parametrize("library", ["peft", "transformers"])
+def test_a_stages_model_passed_in_loaded_keeps_its_template_and_calibration(library, model, reward, tmp_path):
+    kinds = {
+        "peft": (peft.AutoPeftModelForCausalLM, peft.AutoPeftModelForSequenceClassification),
+        "transformers": (transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification),
+    }[library]
+    folder = trainer("sft", model(), tmp_path / "sft", system="Be an owl.").train().model
+    again = trainer("ppo", kinds[0].from_pretrained(folder), tmp_path / "ppo")
+    assert "Be an owl." in again.encoder.render(tiny.user("red"))
+    assert tiny.same_weights(Path(again.model), folder)
+    scorer = RewardModel(kinds[1].from_pretrained(reward().model, num_labels=1))
+    assert scorer(["red"], ["good"]) == RewardModel(reward().model)(["red"], ["good"])

@@ -1,0 +1,49 @@
+"""Checks that a config's values are of the kind and within the bounds that it declares."""
+
+import math
+from dataclasses import fields, is_dataclass
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from rlhf.errors import UserError
+
+WORDS = {int: "a whole number", float: "a number", str: "text", bool: "true or false", NoneType: "null"}
+
+
+def check_types(config: Any) -> None:
+    for field in fields(config):
+        if not _is(value := getattr(config, field.name), field.type):
+            raise UserError(
+                f"{field.name} must be {_in_words(field.type)}, not {'null' if value is None else repr(value)}."
+            )
+
+
+def _is(value: Any, kind: Any) -> bool:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return value in parts
+    if origin is UnionType:
+        return any(_is(value, part) for part in parts)
+    if origin is list:
+        return isinstance(value, list) and all(_is(item, parts[0]) for item in value)
+    return isinstance(value, int | float if kind is float else kind) and (kind is bool or not isinstance(value, bool))
+
+
+def _in_words(kind: Any) -> str:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return " or ".join(parts)
+    if origin is UnionType:
+        return " or ".join(map(_in_words, parts))
+    if is_dataclass(kind):
+        keys = ", ".join(field.name for field in fields(kind))
+        return f"a mapping of {keys} (in Python, {getattr(kind, '__name__', '')}(...))"
+    return "a list" if origin is list else WORDS[kind]
+
+
+def check_within(config: object, names: str, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    for name in names.split():
+        value = getattr(config, name)
+        if value is not None and not (math.isfinite(value) and low <= value <= high and not (above and value == low)):
+            bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
+            raise UserError(f"{name} must be {bounds}, not {value}.")

@@ -1,0 +1,44 @@
+"""What can be known to be wrong with a model before its weights are loaded, and before any stage has trained."""
+
+import re
+
+import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from transformers import AutoModel
+
+from rlhf.config import LoRA
+from rlhf.errors import UserError
+from rlhf.models.folders import base_of, find_file, read_config, read_json, read_notes, reading
+
+
+def check_weights(name: str) -> None:
+    base = base_of(name)
+    read_config(name)
+    if not (find_file(base, "model.safetensors.index.json") or find_file(base, "model.safetensors")):
+        raise UserError(f"{base} has no safetensors weights; pickled weights are not read.")
+
+
+def check_writes(name: str) -> None:
+    classifies = any(kind.endswith("SequenceClassification") for kind in read_config(name).architectures or [])
+    if (
+        classifies
+        or read_json(name, "adapter_config.json").get("task_type") == "SEQ_CLS"
+        or "calibration" in read_notes(name)
+    ):
+        raise UserError(f"{name} is a reward model or classifier, and a language model is needed here.")
+
+
+def check_targets(name: str, lora: LoRA | None) -> None:
+    if lora is None or lora.targets == "all-linear":
+        return
+    with reading(name), torch.device("meta"):
+        backbone = AutoModel.from_config(read_config(name), trust_remote_code=False)
+    modules = [module for module, _ in backbone.named_modules(prefix=backbone.base_model_prefix)]
+    config = LoraConfig(target_modules=lora.targets)
+    try:
+        found = any(check_target_module_exists(config, module) for module in modules)
+    except re.error as error:
+        raise UserError(f"lora.targets is not a regular expression: {error}.") from error
+    if not found:
+        raise UserError(f"lora.targets names no layer of {name}. Give all-linear, or a list such as [q_proj, v_proj].")
