@@ -78,7 +78,9 @@ def peer(options, prompts, reward, folder):
 
     def counted(model, queries, *arguments):
         sequences, logits = generate(model, queries, *arguments)
-        tokens.append(int((sequences != tokenizer.pad_token_id).sum()))
+        ended = sequences[:, queries.shape[1] :] == tokenizer.eos_token_id
+        replies = (ended.cumsum(1) - ended.long() == 0).sum()  # up to and including the first end token
+        tokens.append(int((queries != tokenizer.pad_token_id).sum() + replies))
         return sequences, logits
 
     class Clock(TrainerCallback):

@@ -16,4 +16,5 @@ ppo:
   max_length: 256
   iterations: 24
   max_new_tokens: 48
+  unfinished_penalty: 0 # half of the replies need more than 48 tokens, so a penalty would only teach brevity
   kl: {coefficient: 0.05, target: 6}

@@ -27,7 +27,9 @@ def sft(model, tmp_path_factory):
 
     @functools.cache
     def train(kind="llama"):
-        rows = [row | {"answer": f"{row['answer']} {tiny.WORDS[n % 3 > 0]}"} for n, row in enumerate(tiny.questions(200))]
+        rows = [
+            row | {"answer": f"{row['answer']} {tiny.WORDS[n % 3 > 0]}"} for n, row in enumerate(tiny.questions(200))
+        ]
         return SFTTrainer(model(kind), rows, SFTConfig(epochs=3, **FAST), output=tmp_path_factory.mktemp("sft")).train()
 
     return train

@@ -7,6 +7,7 @@ from rlhf.data.records import Prompt
 from rlhf.trainers.base import Result
 
 SHOWN_CHARACTERS = 300
+LENGTH_CHANGE = 2  # times, either way, that the verdict remarks on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,11 @@ class PPOResult(Result):
         if self.judge_win_rate is not None:
             lines.append(
                 f"  By the judge it wins {self.judge_win_rate:.0%} ({self.judge_low:.0%} to {self.judge_high:.0%})."
+            )
+        lengths = [self.length_before or 1, self.length_after or 1]
+        if max(lengths) > LENGTH_CHANGE * min(lengths):
+            lines.append(
+                "  So large a change of length often means that the reward is being exploited: read the replies."
             )
         return lines + [f"  {caution}" for caution in self.cautions]
 

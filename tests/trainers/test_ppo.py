@@ -12,6 +12,7 @@ from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTra
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Passage
 from rlhf.objectives import ppo as maths
+from rlhf.trainers.ppo_result import PPOResult
 from tests import tiny
 from tests.conftest import FAST
 
@@ -335,3 +336,10 @@ def test_the_same_trainer_goes_on_after_an_interruption(sft, tmp_path):
     assert tiny.same_weights(
         ppo.train().model, trainer(sft().model, output=tmp_path / "whole", iterations=3).train().model
     )
+
+
+@pytest.mark.parametrize(("after", "remarked"), [(6, True), (30, False), (90, True)])
+def test_the_verdict_remarks_on_a_large_change_of_length(after, remarked):
+    figures = dict.fromkeys(["win_rate", "low", "high", "reward_before", "reward_after", "kl"], 0.8)
+    result = PPOResult(model=None, seconds=1, data={}, prompts=9, length_before=35, length_after=after, **figures)
+    assert ("change of length" in "\n".join(result.describe())) == remarked
