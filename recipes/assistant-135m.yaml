@@ -16,5 +16,5 @@ ppo:
   max_length: 256
   iterations: 24
   max_new_tokens: 48
-  unfinished_penalty: 0 # half of the replies need more than 48 tokens, so a penalty would only teach brevity
+  unfinished_penalty: 0.4 # at 1 the replies shrink to a few words, and at 0 they never stop
   kl: {coefficient: 0.05, target: 6}

@@ -49,7 +49,8 @@ class PPOResult(Result):
             f"ppo: by its training reward, the policy is {verdict} the reference. It wins {self.win_rate:.0%} "
             f"({self.low:.0%} to {self.high:.0%}) of {self.prompts:,} held-out prompts.",
             f"  Reward {self.reward_before:.2f} -> {self.reward_after:.2f} at a KL of {self.kl:.1f}; "
-            f"length {self.length_before:.0f} -> {self.length_after:.0f} tokens.",
+            f"length {self.length_before:.0f} -> {self.length_after:.0f} tokens; "
+            f"{self.finished_before:.0%} -> {self.finished_after:.0%} stop in time.",
         ]
         if self.judge_win_rate is not None:
             lines.append(
