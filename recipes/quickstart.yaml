@@ -1,4 +1,4 @@
-# Teach a small model to answer help-desk questions helpfully. Runs on a laptop's CPU.
+# Teach a small model to answer help-desk questions helpfully. No GPU is needed.
 # Paths are relative to this file. Override any key as in `--ppo.iterations 5`; `rlhf run --help` lists them all.
 model: HuggingFaceTB/SmolLM2-135M-Instruct # a Hub name or a folder
 # output: runs/quickstart

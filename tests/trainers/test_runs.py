@@ -102,6 +102,7 @@ def test_a_moved_run_finds_its_fully_tuned_base(model, tmp_path):
     assert RewardModel((tmp_path / "here").rename(tmp_path / "there") / "reward")(["red"], ["good"]) == before
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("stage", ["sft", "reward"])
 def test_a_stage_that_diverged_is_not_finished(stage, model, tmp_path):
     with pytest.raises(UserError, match="diverged"):
