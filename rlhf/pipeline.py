@@ -65,15 +65,15 @@ def _check_finished(recipe: Recipe, earlier: Stage, stage: str, judged: set[int]
             f"{stage} needs the {earlier.name} stage, which has not finished in {earlier.folder}. "
             f"Run `rlhf {earlier.name}` first, or `rlhf run` for every stage."
         )
-    stored, now = earlier.settings()["config"], asdict(recipe.stages[stage].config)
+    stored, now = earlier.settings(), asdict(recipe.stages[stage].config)
     for key in RUN_WIDE:
-        if stored[key] != now[key]:
+        if (before := stored["config"][key]) != now[key]:
             raise UserError(
-                f"`{key}` must be the same in every stage: it was {json.dumps(stored[key])} in {earlier.folder} and "
+                f"`{key}` must be the same in every stage: it was {json.dumps(before)} in {earlier.folder} and "
                 f"is now {json.dumps(now[key])}. Set it back, or use `rlhf run` with `--from {earlier.name}`."
             )
     redo = f"Use `rlhf run` with `--from {earlier.name}` to redo it."
-    if earlier.name == "sft" and earlier.settings()["inputs"]["model"] != identity(resolve(recipe.model)):
+    if earlier.name == "sft" and stored["inputs"]["model"] != identity(resolve(recipe.model)):
         raise UserError(f"{earlier.folder} was trained from another model than {recipe.model}. {redo}")
     if seen := judged & earlier.trained_on():
         raise UserError(

@@ -2,9 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,10 @@ from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.stage import FORMAT, Stage
 from rlhf.errors import UserError
 
-SHOWN = ("loss", "reward", "kl", "length")
-
 
 def shuffled(size: int, seed: int, start: int, length: int) -> list[int]:
     """A stretch of an endless stream of shuffled epochs. It depends on no state, so a resumed run sees the same."""
-
-    def stream() -> Iterator[int]:
-        for epoch in count(start // size):
-            yield from _epoch(size, seed, epoch)[start % size if epoch == start // size else 0 :]
-
-    return [int(at) for at in islice(stream(), length)]
+    return [int(_epoch(size, seed, at // size)[at % size]) for at in range(start, start + length)]
 
 
 @lru_cache(maxsize=2)
@@ -52,7 +44,7 @@ def run_steps(
             stage.append("metrics.jsonl", [{"step": step + 1, "seconds": time.perf_counter() - start, **row}])
             if (step + 1) % optimizer.config.save_every == 0 or step + 1 == steps:
                 stage.machine.once(partial(_save, stage, optimizer, {"step": step + 1, "state": state}))
-            shown = SHOWN[1:] if "reward" in row else SHOWN[:1]
+            shown = ("reward", "kl", "length") if "reward" in row else ("loss",)
             advance("  ".join(f"{name} {row[name]:.2f}" for name in shown))
 
 

@@ -16,6 +16,7 @@ from transformers.utils import cached_file, logging
 
 from rlhf.errors import UserError
 
+ADAPTER_CONFIG = "adapter_config.json"
 NOTES = "rlhf.json"
 FORMAT = 1
 SAMPLES_A_FILE, SAMPLE_BYTES = 256, 1 << 16
@@ -94,7 +95,7 @@ def read_notes(name: str) -> dict[str, Any]:
 
 def base_of(name: str) -> str:
     """The model that an adapter sits on, or the name itself for a whole model."""
-    base = read_json(name, "adapter_config.json").get("base_model_name_or_path")
+    base = read_json(name, ADAPTER_CONFIG).get("base_model_name_or_path")
     if base and not Path(base).is_dir() and (nearby := read_notes(name).get("base_nearby")):
         # A run that has been moved as a whole has its base where it was, as seen from the adapter.
         return str(Path(name, nearby).resolve()) if Path(name, nearby).is_dir() else base

@@ -9,7 +9,7 @@ from transformers import AutoModel
 
 from rlhf.config import LoRA
 from rlhf.errors import UserError
-from rlhf.models.folders import base_of, find_file, read_config, read_json, read_notes, reading
+from rlhf.models.folders import ADAPTER_CONFIG, base_of, find_file, read_config, read_json, read_notes, reading
 
 
 def check_weights(name: str) -> None:
@@ -21,11 +21,7 @@ def check_weights(name: str) -> None:
 
 def check_writes(name: str) -> None:
     classifies = any(kind.endswith("SequenceClassification") for kind in read_config(name).architectures or [])
-    if (
-        classifies
-        or read_json(name, "adapter_config.json").get("task_type") == "SEQ_CLS"
-        or "calibration" in read_notes(name)
-    ):
+    if classifies or read_json(name, ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or "calibration" in read_notes(name):
         raise UserError(f"{name} is a reward model or classifier, and a language model is needed here.")
 
 

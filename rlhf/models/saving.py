@@ -12,11 +12,9 @@ import transformers
 from peft import PeftModel, get_base_model_state_dict
 
 from rlhf.errors import UserError
-from rlhf.models.folders import FORMAT, NOTES, identity, quietly, reading, resolve
+from rlhf.models.folders import ADAPTER_CONFIG, FORMAT, NOTES, identity, quietly, reading, resolve
 from rlhf.models.loading import Loaded
 from rlhf.models.tokenizers import load_tokenizer
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 # A Hub name, a model's or a stage's folder, or a loaded transformers or peft model.
 Model: TypeAlias = str | os.PathLike | torch.nn.Module

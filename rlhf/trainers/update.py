@@ -38,14 +38,14 @@ class Update:
             self._record_old()
         steps, advantages = [], None
         for rows in self._minibatches():
-            tokens = self.machine.total(self.mask[rows].sum()).item()
-            for batch in self._cut(rows):
+            tokens, batches = self.machine.total(self.mask[rows].sum()).item(), self._cut(rows)
+            for batch in batches:
                 (self._value_loss(batch) / tokens).backward()
             if advantages is None:
                 advantages = self._advantages(range(len(self.mask)))
                 spread = self.machine.total(ppo.moments(advantages[self.mask]))
             with torch.set_grad_enabled(train_policy):
-                for batch in self._cut(rows):
+                for batch in batches:
                     loss = self._policy_loss(batch, ppo.whitened(advantages[batch][self.mask[batch]], spread))
                     if train_policy:
                         (loss / tokens).backward()
@@ -81,8 +81,7 @@ class Update:
             self._keep(self.old_log_probs, rows, self._log_probs(rows)[:, 0])
 
     def _advantages(self, rows: Sequence[int]) -> Tensor:
-        tables = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))
-        rewards, values, mask = tables
+        rewards, values, mask = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))
         return ppo.generalised_advantages(rewards, values, mask, self.config.gamma, self.config.gae_lambda)
 
     def _value_loss(self, rows: list[int]) -> Tensor:
