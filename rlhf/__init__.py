@@ -4,10 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlhf.config import KL, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, Split  # noqa: F401
+    from rlhf.config import KL, Guard, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, Split  # noqa: F401
     from rlhf.data.importing import import_comparisons  # noqa: F401
     from rlhf.data.source import DataSource  # noqa: F401
     from rlhf.errors import UserError  # noqa: F401
+    from rlhf.evaluation.compare import compare  # noqa: F401
+    from rlhf.evaluation.config import CompareConfig, JudgeConfig  # noqa: F401
+    from rlhf.exporting.write import export  # noqa: F401
+    from rlhf.report.page import write_report  # noqa: F401
     from rlhf.rewards.model import RewardModel  # noqa: F401
     from rlhf.trainers.ppo import PPOTrainer  # noqa: F401
     from rlhf.trainers.reward import RewardTrainer  # noqa: F401
@@ -15,10 +19,14 @@ if TYPE_CHECKING:
 
 # Each name is imported at its first use, so that commands which need no torch start at once.
 _MODULES = {
-    **dict.fromkeys(["KL", "LoRA", "PPOConfig", "Reward", "RewardConfig", "SFTConfig", "Split"], "config"),
+    **dict.fromkeys(["KL", "Guard", "LoRA", "PPOConfig", "Reward", "RewardConfig", "SFTConfig", "Split"], "config"),
     "import_comparisons": "data.importing",
     "DataSource": "data.source",
     "UserError": "errors",
+    **dict.fromkeys(["CompareConfig", "JudgeConfig"], "evaluation.config"),
+    "compare": "evaluation.compare",
+    "export": "exporting.write",
+    "write_report": "report.page",
     "RewardModel": "rewards.model",
     "PPOTrainer": "trainers.ppo",
     "RewardTrainer": "trainers.reward",

@@ -1,7 +1,7 @@
 """Every training setting, declared once: the recipe, the command line and the Python API all fill these."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rlhf.checks import check_types, check_within
@@ -29,7 +29,7 @@ class Split:
     """The shares of prompts that no stage trains on."""
 
     validation: float = 0.1
-    """Share that calibrates the reward model."""
+    """Share that calibrates the reward model and picks PPO's checkpoint."""
     test: float = 0.1
     """Share that the verdicts are measured on."""
 
@@ -61,6 +61,8 @@ class SharedConfig:
     """Recompute each layer in the backward pass: less memory, more time."""
     micro_batch_tokens: int | None = None
     """Most tokens in one forward pass. It changes memory and speed, not the update. Default: by device."""
+    trackers: list[str] = field(default_factory=list)
+    """accelerate's trackers that also get the metrics, such as [tensorboard] or [wandb]."""
 
     def __post_init__(self) -> None:
         check_types(self)
@@ -138,6 +140,40 @@ class KL:
             raise UserError("kl.target adapts kl.coefficient by multiplying it, so the coefficient must be above 0.")
 
 
+@dataclass(frozen=True)
+class Guard:
+    """When a policy is checked on validation prompts, and what counts as unhealthy beside its first check."""
+
+    every: int = 10
+    """Most iterations between checks. A policy that moves fast is checked sooner."""
+    replies: int = 64
+    """Replies in a check."""
+    patience: int = 5
+    """Iterations that a policy may stay unhealthy before the run stops."""
+    max_kl: float | None = None
+    """Nats a reply. Default: the largest of 15, 0.75 a token and twice kl.target."""
+    max_length_change: float = 3.0
+    """Times that the mean length may grow or shrink."""
+    max_unfinished: float = 0.4
+    """Rise in the share of replies that do not stop in time."""
+    max_repetition: float = 0.1
+    """Rise in the share of a reply's token triples that it has used before."""
+    max_empty: float = 0.2
+    """Rise in the share of empty replies."""
+    min_diversity: float = 0.6
+    """Share of the diversity (distinct token pairs over all replies) that must remain."""
+    heed_judge: bool = True
+    """Whether it is unhealthy for the judge's score to fall while the reward rises."""
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        check_within(self, "every max_length_change", 1)
+        check_within(self, "replies", 8)
+        check_within(self, "patience", 0)
+        check_within(self, "max_kl", 0, above=True)
+        check_within(self, "max_unfinished max_repetition max_empty min_diversity", 0, 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(StageConfig):
     """Proximal policy optimisation against rewards."""
@@ -173,6 +209,8 @@ class PPOConfig(StageConfig):
     """Default: the policy's rate for separate, and 1e-3 for head."""
     critic_warmup: int = 2
     """Iterations at the start in which only the critic learns."""
+    guard: Guard | None = Guard()
+    """Keeps the best healthy checkpoint and stops a collapse; null keeps the last, whatever it is like."""
     require_useful_reward: bool = True
     """Refuse to start if a reward model trained here cannot be told from chance."""
     eval_size: int = 128
@@ -219,29 +257,3 @@ class Reward:
             raise UserError(f"label, logit and reply_only are for models, not for the function {self.function}.")
         if not math.isfinite(self.weight):
             raise UserError(f"a reward's weight must be a finite number, not {self.weight}.")
-
-
-@dataclass(frozen=True)
-class SampleConfig:
-    """How `rlhf sample` draws replies.
-
-    Args:
-        samples: Replies from each model to each prompt. Default: 2 from a lone model, otherwise 1.
-        max_new_tokens: Most tokens in a reply.
-        max_length: Most tokens in a prompt and its reply together; the model's own limit applies if it is lower.
-        temperature: Divides the logits.
-        seed: Seeds the sampling.
-        system: A system prompt in place of the one that each model was trained with.
-    """
-
-    samples: int | None = None
-    max_new_tokens: int = 256
-    max_length: int = 4096
-    temperature: float = 1.0
-    seed: int = 0
-    system: str | None = None
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        check_within(self, "samples max_new_tokens max_length temperature", 0, above=True)
-        check_within(self, "seed", 0)

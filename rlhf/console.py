@@ -1,6 +1,7 @@
-"""Messages and progress for the person at the terminal. They go to standard error, from the first rank only."""
+"""What the person at the terminal sees. Messages and progress go to standard error, from the first rank only."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -16,6 +17,12 @@ LINES_IN_A_LOG = 10
 
 def say(message: str, style: str | None = None) -> None:
     console.print(printable(message), style=style, soft_wrap=True)
+
+
+def show(result: str) -> None:
+    """Print a command's result, on standard output."""
+    encoding = sys.stdout.encoding
+    print(printable(result).encode(encoding, "replace").decode(encoding), flush=True)
 
 
 def working(message: str) -> AbstractContextManager:

@@ -10,6 +10,7 @@ from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
 from rlhf.models.folders import base_of
 from rlhf.models.saving import point_at_base
+from rlhf.stored import REPORT
 
 
 def set_aside(output: Path, stages: Collection[Stage], still_needed: Collection[str]) -> None:
@@ -35,6 +36,8 @@ def set_aside(output: Path, stages: Collection[Stage], still_needed: Collection[
         aside.mkdir(parents=True, exist_ok=True)
         stage.folder.rename(aside / stage.name)
         say(f"{stage.name}: the earlier run is now in {aside / stage.name}.")
+    if stages and (output / REPORT).exists():
+        (output / REPORT).rename(aside / REPORT)
     # An adapter on a fully tuned stage would otherwise load on the weights that take that stage's place.
     for adapter, base in bases:
         if adapter.is_relative_to(aside.parent) and base.is_relative_to(output.resolve()):

@@ -13,6 +13,7 @@ from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
 from rlhf.models.folders import identity, resolve
 from rlhf.recipe import CONFIGS, OWN_REWARD, RUN_WIDE, Recipe
+from rlhf.report.page import write_report
 from rlhf.rewards.weighted import term_of
 from rlhf.trainers.base import Result, Trainer
 from rlhf.trainers.fitness import check_kinds
@@ -24,7 +25,7 @@ TRAINERS: dict[str, Any] = {"sft": SFTTrainer, "reward": RewardTrainer, "ppo": P
 
 
 def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = None) -> dict[str, Result]:
-    """Run these of the recipe's stages. `redo_from` first sets aside that stage's folder and the later ones'."""
+    """Run these stages, then write the report. `redo_from` first sets aside that stage and the later ones."""
     machine = Machine()
     if redo_from and redo_from not in stages:
         raise UserError(f"--from {redo_from} names a stage that this command does not run: {', '.join(stages)}.")
@@ -47,6 +48,7 @@ def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = No
     for stage in stages:
         results[stage] = trainers.pop(stage).train()
         gc.collect()  # the stage's models, before the next one loads its own
+    machine.once(lambda: write_report(recipe.output))
     return results
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, set_parsing_settings
 
-from rlhf.config import KL, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, SharedConfig, Split, StageConfig
+from rlhf.config import KL, Guard, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, SharedConfig, Split, StageConfig
 from rlhf.data.source import DataSource, is_hub_name, source_from
 from rlhf.errors import UserError
 
@@ -74,7 +74,11 @@ def add_recipe_arguments(parser: ArgumentParser) -> ArgumentParser:
     add("--ppo.init", type=str | None, help="Where the policy starts. Default: the SFT model.")
     add("--ppo.reference", type=str | None, help="What the KL is measured from. Default: the SFT model.")
     add("--ppo.rewards", type=list[Reward] | None, help="Terms to add up. Default: this run's reward model.")
-    add("--ppo.judge", type=str | Reward | None, help="A second opinion for the verdict, never trained against.")
+    add(
+        "--ppo.judge",
+        type=str | Reward | None,
+        help="A second opinion for the guard and the verdict, never trained against.",
+    )
     return parser
 
 
@@ -229,5 +233,5 @@ def _section(stage: str, shared: dict[str, Any], own: dict[str, Any]) -> Section
 
 
 def _config(kind: type, settings: dict[str, Any]) -> Any:
-    nested = {"lora": LoRA, "split": Split, "kl": KL}
+    nested = {"lora": LoRA, "split": Split, "kl": KL, "guard": Guard}
     return kind(**{k: nested[k](**v) if k in nested and isinstance(v, dict) else v for k, v in settings.items()})

@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 import pytest
 
@@ -49,6 +50,34 @@ def reward(sft, tmp_path_factory):
     return train
 
 
+@pytest.fixture(scope="session")
+def run(model, tmp_path_factory):
+    """The folder of a finished run of all three stages, with a judge, beside its data."""
+    from rlhf.cli import main
+    from tests import tiny
+
+    folder = tmp_path_factory.mktemp("project")
+    tiny.write_rows(folder / "qa.jsonl", [*tiny.questions(300), {"question": "map", "answer": ""}])
+    tiny.write_rows(folder / "votes.jsonl", tiny.pairs(200, noise=0.05))
+    (folder / "recipe.yaml").write_text(f"""
+model: {model()}
+output: support
+system: owl
+precision: fp32
+sft: {{data: qa.jsonl, learning_rate: 1e-2, epochs: 2}}
+reward: {{data: votes.jsonl, learning_rate: 1e-2, epochs: 2}}
+ppo:
+  data: qa.jsonl
+  iterations: 6
+  learning_rate: 3e-3
+  max_new_tokens: 10
+  temperature: 0.8
+  judge: {{function: "tests.tiny:count_good"}}
+""")
+    assert main(["run", str(folder / "recipe.yaml")]) == 0
+    return folder / "support"
+
+
 @pytest.fixture
 def policy():
     """`policy(folder, **settings)` loads a trainable policy, in fp32 unless the settings say otherwise."""
@@ -62,3 +91,15 @@ def policy():
         return Policy(name, load_encoder(name, 256), Machine(config.precision), config, train=True)
 
     return load
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the pages' tests need chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser
+        browser.close()

@@ -17,11 +17,16 @@ COMMANDS = {
     "rate": ("rate", "rank models by their votes"),
     "sample": ("sample", "sample replies to label"),
     "label": ("label", "label replies in a local page"),
+    "score": ("score", "a reward model's scores for replies, or its accuracy on votes"),
+    "compare": ("compare", "win rates and ratings among policies, under any judge"),
+    "report": ("report", "write a run's report.html"),
+    "chat": ("chat", "talk to a model, or to two side by side"),
+    "export": ("export", "write a model that plain transformers serves"),
 }
 
 
 def usage() -> str:
-    commands = "\n".join(f"  {name:<8}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         f"usage: rlhf COMMAND [options]\n\n{commands}\n\n"
         "`rlhf COMMAND --help` lists a command's options. To begin: rlhf run quickstart"

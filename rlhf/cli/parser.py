@@ -3,13 +3,18 @@
 import typing
 from collections.abc import Collection
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Any, NoReturn
 
 import docstring_parser
 from jsonargparse import ArgumentParser
 
 from rlhf.cli import COMMANDS
+from rlhf.data.source import DataSource
+from rlhf.data.write import check_writable
 from rlhf.errors import UserError
+
+READING = ("name", "split", "data_dir", "encoding", "sheet", "prompt", "skip_malformed")
 
 
 class Parser(ArgumentParser):
@@ -23,9 +28,12 @@ def command_parser(name: str) -> Parser:
     return Parser(prog=f"rlhf {name}", description=COMMANDS[name][1])
 
 
-def add_settings(parser: Parser, settings: Any, only: Collection[str] | None = None, **more_help: str) -> None:
+def add_settings(
+    parser: Parser, settings: Any, only: Collection[str] | None = None, prefix: str = "", **more_help: str
+) -> None:
     """A flag for each optional field of a dataclass. Lists are words after the flag, and text stays as typed."""
-    helps = {param.arg_name: param.description for param in docstring_parser.parse(settings.__doc__).params}
+    documented = (docstring_parser.parse(kind.__doc__).params for kind in settings.__mro__)
+    helps = {param.arg_name: param.description for params in documented for param in params}
     for field in fields(settings):
         if field.default is MISSING or (only is not None and field.name not in only):
             continue
@@ -38,8 +46,26 @@ def add_settings(parser: Parser, settings: Any, only: Collection[str] | None = N
         elif str not in kinds:
             how |= {"type": field.type}
         words = f"{helps[field.name]} {more_help.get(field.name, '')}"
-        parser.add_argument(f"--{field.name.replace('_', '-')}", help=words.strip(), **how)
+        parser.add_argument(f"--{(prefix + field.name).replace('_', '-')}", help=words.strip(), **how)
 
 
-def settings_from(options: Any, settings: Any) -> Any:
-    return settings(**{field.name: options[field.name] for field in fields(settings)})
+def settings_from(options: Any, settings: Any, prefix: str = "") -> Any:
+    return settings(**{field.name: options[prefix + field.name] for field in fields(settings)})
+
+
+def add_prompts(parser: Parser) -> None:
+    parser.add_argument("--prompts", required=True, help="A file or Hub data set of prompts, Q&A or comparisons.")
+    add_settings(parser, DataSource, READING)
+
+
+def prompts_from(options: Any) -> DataSource:
+    return DataSource(options.prompts, **{setting: options[setting] for setting in READING})
+
+
+def output_from(options: Any, inputs: Collection[str]) -> Path:
+    """`--output`, checked before any work is done."""
+    output = Path(options.output).expanduser()
+    if output.resolve() in (Path(each).expanduser().resolve() for each in inputs):
+        raise UserError(f"{output} is also read, and the results need a file of their own. Give --output another name.")
+    check_writable(output, options.overwrite)
+    return output

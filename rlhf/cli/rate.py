@@ -1,12 +1,11 @@
 """`rlhf rate`: a leaderboard from votes, as a table, JSON or a plot."""
 
 import json
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
 from rlhf.cli.parser import add_settings, command_parser, settings_from
-from rlhf.console import console, printable, say
+from rlhf.console import console, say, show
 from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
 from rlhf.ratings.leaderboard import LEVEL, Leaderboard, RatingConfig, rate
@@ -33,8 +32,7 @@ def main(name: str, arguments: list[str]) -> None:
         about = {"method": board.method, "votes": board.votes, "prompts": board.prompts, "notes": board.notes}
         print(json.dumps({"ratings": list(map(asdict, board.ratings))} | about | tally.as_dict()))
     else:
-        encoding = sys.stdout.encoding
-        print(table(board).encode(encoding, "replace").decode(encoding), end="", flush=True)
+        show(table(board))
     for note in [f"{tally}."] * bool(tally.dropped or tally.warnings) + board.notes:
         say(note, "yellow")
     if options.plot:
@@ -46,6 +44,6 @@ def table(board: Leaderboard) -> str:
     """Names come last and whole, so that no width of terminal or of character can cut them or shift a column."""
     lines = [board.title, "", f"{'#':>3}  {'rating':>6}  {f'{LEVEL:.0%} interval':>14}  {'votes':>9}  model"]
     for place, r in enumerate(board.ratings, 1):
-        name = printable(" ".join(r.name.split()))
+        name = " ".join(r.name.split())
         lines.append(f"{place:>3}  {r.rating:>6.0f}  {r.low:>6.0f} to {r.high:>4.0f}  {r.votes:>9,}  {name}")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)

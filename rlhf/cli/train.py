@@ -9,6 +9,7 @@ from rlhf.cli.parser import command_parser
 from rlhf.console import say
 from rlhf.errors import UserError
 from rlhf.recipe import CONFIGS, Recipe, add_recipe_arguments, load_recipe
+from rlhf.stored import REPORT
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +46,7 @@ def main(name: str, arguments: list[str]) -> None:
     say("\nWritten:", "bold")
     for stage, result in results.items():
         say(f"  {stage + ':':<8}{_short(result.model)}  (metrics.jsonl and summary.json are beside it)")
+    say(f"  {'report:':<8}{_short(recipe.output / REPORT)}")
     say(f"Next: {_next(recipe, stages[-1], [options.recipe, *overrides])}")
 
 
@@ -58,5 +60,5 @@ def _next(recipe: Recipe, last: str, arguments: list[str]) -> str:
         return shlex.join(["rlhf", later[0], *arguments])
     if last == "reward":
         return "add a `ppo` stage to the recipe, and run it again."
-    sample = shlex.join(["rlhf", "sample", _short(recipe.output / last)])
-    return f"try your own prompts with `{sample} --prompts FILE --output replies.jsonl`."
+    model = shlex.quote(_short(recipe.output / last))
+    return f"open the report, try `rlhf chat {model}`, then `rlhf export {model} --output DIR`."

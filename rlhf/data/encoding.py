@@ -107,11 +107,11 @@ class Encoder:
         """Passages that read the assistant's tokens, none if no such token fits; and whether any text was lost."""
         if not row.prompt:
             return self._document(row.reply), False
-        prompt, last = row.prompt, self._turn(row.prompt, row.reply)
+        prompt, last = row.prompt, self.turn(row.prompt, row.reply)
         shortened = len(last.ids) > self.max_length
         if shortened and not isinstance(prompt, str):
-            prompt = newest_turns(prompt, lambda turns: len(self._turn(turns, row.reply).ids) <= self.max_length)
-            last = self._turn(prompt, row.reply)
+            prompt = newest_turns(prompt, lambda turns: len(self.turn(turns, row.reply).ids) <= self.max_length)
+            last = self.turn(prompt, row.reply)
         turns = [] if isinstance(prompt, str) else self._earlier_turns(prompt)
         passages = []
         for passage in _merged([*turns, last]):
@@ -123,12 +123,12 @@ class Encoder:
 
     def _earlier_turns(self, prompt: list[Message]) -> list[Passage]:
         return [
-            self._turn(prompt[:at], message["content"])
+            self.turn(prompt[:at], message["content"])
             for at, message in enumerate(prompt)
             if message["role"] == "assistant" and at and prompt[at - 1]["role"] == "user"
         ]
 
-    def _turn(self, prompt: Prompt, reply: str) -> Passage:
+    def turn(self, prompt: Prompt, reply: str) -> Passage:
         """The prompt's ids as a rollout has them, then the reply up to and including its end token."""
         ids = self.prompt_ids(prompt)
         if isinstance(prompt, str):

@@ -13,14 +13,23 @@ from rlhf.data.formats import open_format, recognise
 from rlhf.data.formats.base import Vote, ranks_from
 from rlhf.data.formats.record import Record, candidates
 from rlhf.data.messages import check_prompt, prompt_key
-from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt
+from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, Reply
 from rlhf.data.row import Malformed, Row, Sample, Unusable, shown
 from rlhf.data.rows import IN_MEMORY, Data, as_source, files, reject
+from rlhf.data.rows import rows as all_rows
 from rlhf.data.source import DataSource, has_file_type, listed
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 
-__all__ = ["Data", "read_candidates", "read_comparisons", "read_demonstrations", "read_prompts"]
+__all__ = [
+    "Data",
+    "holds_votes",
+    "read_candidates",
+    "read_comparisons",
+    "read_demonstrations",
+    "read_prompts",
+    "read_replies",
+]
 
 SAMPLE_ROWS = 200
 MAX_REPLIES = 256  # a ranking stands for every pair of its replies, so its cost is quadratic
@@ -85,6 +94,30 @@ def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidat
         return counted(rows, _candidates, source, tally)
 
     return _read(data, tally, read, _is_list_of(data, Candidates))
+
+
+def holds_votes(source: DataSource) -> bool:
+    """Whether this is preference data, and not Q&A or replies that nobody has judged."""
+    sample = _sample(source)
+    if Record.recognises(sample):
+        return sample.has("ranks")
+    about_votes = (source.replies, source.winner, source.scores, source.ranks, source.group)
+    return recognise(sample, source) is not None or any(about_votes)
+
+
+def read_replies(source: DataSource, tally: Tally, *, chat: bool = True) -> Iterator[Candidates | Comparison]:
+    """Prompts with their replies, from votes, sampled replies or Q&A."""
+    if holds_votes(source):
+        return read_comparisons(source, tally, chat=chat, keep_all=True)
+    if Record.recognises(_sample(source)):
+        return read_candidates(source, tally)
+    return (Candidates(row.prompt, (Reply(row.reply),)) for row in read_demonstrations(source, tally, chat=chat))
+
+
+def _sample(source: DataSource) -> Sample:
+    if not (top := list(islice(all_rows(source), SAMPLE_ROWS))):
+        raise UserError(f"{', '.join(listed(source.path))}: there are no rows.")
+    return Sample.of(top)
 
 
 def _is_list_of(data: Data, kind: type | tuple[type, ...]) -> bool:

@@ -17,12 +17,12 @@ SHARDED = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGA
 
 
 class Machine:
-    def __init__(self, precision: str = "auto") -> None:
+    def __init__(self, precision: str = "auto", *, on_cpu: bool = False) -> None:
         # Ranks on CPU find each other only if accelerate is told that they are on CPU.
         self.accelerator = Accelerator(cpu=not torch.accelerator.is_available())
         if (kind := self.accelerator.distributed_type) in SHARDED:
             raise UserError(f"{kind.value} is not supported; launch with a plain multi-GPU accelerate config.")
-        self.device: torch.device = self.accelerator.device
+        self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.ranks: int = self.accelerator.num_processes
         if self.ranks > 1:  # a group that is still open when Python exits can abort a run that has succeeded

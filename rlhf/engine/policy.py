@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,13 +42,22 @@ class Policy(Network):
             hidden = self.hidden(passages)
             columns = self.vocabulary(temperature).log_probs(hidden, targets)
         else:
-            # The model's own logits, which it may scale or cap.
-            inputs, read = self.padded(passages)
-            with self.machine.autocast():
-                output = self.core(**inputs, use_cache=False, output_hidden_states=states)
-            hidden = output.hidden_states[-1][read] if states else targets
-            columns = picked(output.logits[read].float() / temperature, targets)
+            logits, hidden = self._padded_logits(passages, temperature, states)
+            columns = picked(logits, targets)
         return torch.cat([columns, hidden.float()], 1) if states else columns
+
+    def logits(self, passages: Sequence[Passage], temperature: float) -> Tensor:
+        """[N, V], all at once."""
+        if self.packed:
+            return self.vocabulary(temperature).logits(self.hidden(passages))
+        return self._padded_logits(passages, temperature, states=False)[0]
+
+    def _padded_logits(self, passages: Sequence[Passage], temperature: float, states: bool) -> tuple[Tensor, Any]:
+        """The model's own logits, which it may scale or cap; and its last hidden states, if asked for."""
+        inputs, read = self.padded(passages)
+        with self.machine.autocast():
+            output = self.core(**inputs, use_cache=False, output_hidden_states=states)
+        return output.logits[read].float() / temperature, output.hidden_states[-1][read] if states else None
 
     def log_probs_of(self, passages: Sequence[Passage], temperature: float = 1.0, states: bool = False) -> list[Tensor]:
         """The same for each of any number of passages, without gradients."""
@@ -58,6 +68,6 @@ class Policy(Network):
         head = self.core.get_output_embeddings()
         return super().packable() and not any("bias" in key or "lora_" in key for key, _ in head.named_parameters())
 
-    def save(self, folder: Path, *, chat: bool) -> None:
-        save_model(self.loaded, self.encoder.tokenizer, folder, chat=chat)
+    def save(self, folder: Path, **notes: Any) -> None:
+        save_model(self.loaded, self.encoder.tokenizer, folder, **notes)
         self.core.generation_config.save_pretrained(folder)

@@ -1,7 +1,9 @@
 """Sampling replies from exactly the distribution that the trainers score: a temperature, and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,12 @@ from rlhf.engine.policy import Policy
 from rlhf.models.folders import quietly
 
 CACHE_TO_BUDGET = 16  # a cached token takes far less memory than a trained one
+
+
+class Stream(IntEnum):
+    """The second part of a key, after the seed. It keeps each purpose's draws apart from the others'."""
+
+    TRAINING, VERDICT, SAMPLES, CHECKS, CHAT = range(5)
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,12 @@ def sample(
     samples: int,
     max_new_tokens: int,
     temperature: float = 1.0,
+    on_draw: Callable[[Tensor], None] | None = None,
 ) -> list[Sample]:
-    """`samples` replies to each prompt in turn. A reply's luck depends only on its prompt's key and its number."""
+    """`samples` replies to each prompt in turn. A reply's luck depends only on its prompt's key and its number.
+
+    `on_draw` is shown each step's tokens.
+    """
     decode = _decode if policy.packed else _generate
     longest = max(map(len, prompts), default=0)
     cached = longest + samples * max_new_tokens if policy.packed else samples * (longest + max_new_tokens)
@@ -44,7 +56,8 @@ def sample(
     for start in range(0, len(prompts), size):
         batch = prompts[start : start + size]
         luck = [np.random.default_rng([*key, n]) for key in keys[start : start + size] for n in range(samples)]
-        draws = Draws(np.stack([each.random(max_new_tokens, np.float32) for each in luck]), policy.machine.device)
+        uniforms = np.stack([each.random(max_new_tokens, np.float32) for each in luck])
+        draws = Draws(uniforms, policy.machine.device, on_draw)
         with policy.machine.autocast():
             decode(policy, batch, samples, draws, temperature)
         for row, (tokens, log_probs) in enumerate(zip(draws.tokens.tolist(), draws.log_probs.cpu(), strict=True)):
@@ -55,7 +68,8 @@ def sample(
 class Draws:
     """Turns uniform numbers [B, T] into tokens, by the inverse of the distribution function."""
 
-    def __init__(self, uniforms: np.ndarray, device: torch.device) -> None:
+    def __init__(self, uniforms: np.ndarray, device: torch.device, on_draw: Callable[[Tensor], None] | None) -> None:
+        self.on_draw = on_draw
         self.uniforms = torch.as_tensor(uniforms, device=device)
         self.tokens = torch.zeros_like(self.uniforms, dtype=torch.long)
         self.log_probs = torch.zeros_like(self.uniforms)
@@ -69,6 +83,8 @@ class Draws:
         tokens.clamp_(max=logits.shape[1] - 1)
         self.tokens[rows, step] = tokens[:, 0]
         self.log_probs[rows, step] = (logits.gather(1, tokens) - total.log())[:, 0]
+        if self.on_draw:
+            self.on_draw(tokens[:, 0])
         return tokens[:, 0]
 
 
@@ -117,10 +133,14 @@ def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws:
 
 def _sample_of(policy: Policy, prompt: list[int], tokens: list[int], log_probs: np.ndarray) -> Sample:
     words = next((at for at, token in enumerate(tokens) if token in policy.stop_ids), len(tokens))
-    tokenizer, reply = policy.encoder.tokenizer, tokens[: words + 1]
-    # After the prompt's last tokens, because some tokenizers drop the space that opens a text.
+    reply, text = tokens[: words + 1], text_after(policy.encoder.tokenizer, prompt, tokens[:words])
+    return Sample(Passage.of_reply(prompt, reply), text, log_probs[: len(reply)], words < len(tokens))
+
+
+def text_after(tokenizer: Any, prompt: list[int], tokens: list[int], special: bool = False) -> str:
+    """Decoded after the prompt's last tokens, because some tokenizers drop the space that opens a text."""
     before, whole = (
-        tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        for ids in (prompt[-4:], prompt[-4:] + tokens[:words])
+        tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        for ids in (prompt[-4:], prompt[-4:] + tokens)
     )
-    return Sample(Passage.of_reply(prompt, reply), whole[len(before) :], log_probs[: len(reply)], words < len(tokens))
+    return whole[len(before) :]

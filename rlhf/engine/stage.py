@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 
 from rlhf.atomic import draft_of, replacing
 from rlhf.engine.machine import Machine
+from rlhf.engine.trackers import Log, tracking
 from rlhf.errors import UserError
+from rlhf.stored import FORMAT, StoredStage
 
-FORMAT = 1
 INPUTS = "inputs"  # where models that were passed in loaded are kept
 # Settings that change how a stage runs, and not what it learns.
-HARMLESS = ("save_every", "micro_batch_tokens", "activation_checkpointing", "require_useful_reward")
+HARMLESS = ("save_every", "micro_batch_tokens", "activation_checkpointing", "require_useful_reward", "trackers")
+LOGS = ("metrics", "checks", "samples", "held_out", "departures")
 
 
 def digest(rows: Iterable[Any]) -> str:
@@ -44,25 +46,22 @@ def _write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(strict(value), indent=2) + "\n")
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
-
-
-class Stage:
+class Stage(StoredStage):
     """Only the first rank writes. Every rank reads, so several machines need a folder that they share."""
 
     def __init__(self, name: str, folder: Path, machine: Machine) -> None:
-        self.name, self.folder, self.machine = name, folder, machine
-        self.model = folder / "model"
+        super().__init__(folder)
+        self.name, self.machine = name, machine
         self.checkpoint = folder / "checkpoint.safetensors"
+        self._log: Log = lambda row, step: None
 
     @contextmanager
-    def claimed(self, settings: dict[str, Any], inputs: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder, which must be new or belong to a run of the same settings and inputs."""
-        fingerprint = json.loads(json.dumps({"config": settings, "inputs": inputs}))
+    def claimed(self, settings: dict[str, Any], inputs: dict[str, Any], data: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder, which must be new or belong to a run of the same settings and inputs.
+
+        `data`, the account of the rows, is kept for the report of an unfinished stage.
+        """
+        fingerprint = json.loads(json.dumps({"config": settings, "inputs": inputs, "data": data}))
         with ExitStack() as held:
             self.machine.once(lambda: self._claim(held, fingerprint))
             yield
@@ -103,8 +102,6 @@ class Stage:
         return metrics.exists() and metrics.stat().st_size > 0
 
     def _changes(self, stored: dict[str, Any], fingerprint: dict[str, Any]) -> list[str]:
-        if stored.get("format", 0) > FORMAT:
-            raise UserError(f"{self.folder} was written by a newer release of rlhf; upgrade to go on with it.")
         # A setting that the stored run does not know came with a later release, and is no change.
         settings = [
             f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"
@@ -114,19 +111,17 @@ class Stage:
         inputs = [key for key, now in fingerprint["inputs"].items() if stored["inputs"].get(key, now) != now]
         return settings + [f"the {key} changed" for key in inputs]
 
-    @property
-    def finished(self) -> bool:
-        return (self.folder / "summary.json").exists()
+    @contextmanager
+    def tracked(self, trackers: Sequence[str]) -> Iterator[None]:
+        """Within this, what is recorded also reaches these trackers."""
+        with tracking(trackers, self.folder, self.settings()["config"], self.machine.device.type == "cpu") as self._log:
+            yield
 
-    def settings(self) -> dict[str, Any]:
-        return _read_json(self.folder / "settings.json")
-
-    def summary(self) -> dict[str, Any]:
-        return _read_json(self.folder / "summary.json")
-
-    def trained_on(self) -> set[int]:
-        """The split keys of a finished stage's training prompts."""
-        return set(np.load(self.folder / "trained_on.npy").tolist())
+    def record(self, log: str, row: Mapping[str, Any]) -> None:
+        """Add a row of figures, which has a `step`, to metrics.jsonl or another log."""
+        self.append(f"{log}.jsonl", [row])
+        prefix = "" if log == "metrics" else f"{log}/"
+        self._log({prefix + name: value for name, value in row.items() if name != "step"}, row["step"])
 
     def append(self, file: str, rows: Iterable[Mapping[str, Any]]) -> None:
         if self.machine.rank == 0:
@@ -138,7 +133,7 @@ class Stage:
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Take back the rows of steps that will be run again."""
-        for name in ("metrics.jsonl", "samples.jsonl", "held_out.jsonl"):
+        for name in (f"{log}.jsonl" for log in LOGS):
             if (path := self.folder / name).exists():
                 os.truncate(path, min(sizes.get(name, 0), path.stat().st_size))
 

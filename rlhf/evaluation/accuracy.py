@@ -97,6 +97,7 @@ def accuracy(pairs: Pairs, longer: bool) -> dict[str, Any]:
         "lead_high": min(lead.high, 1.0),
         "log_loss": pairs.log_loss(),
         **_calibration(pairs),
+        "length_bias": _length_bias(pairs),
     }
 
 
@@ -111,3 +112,15 @@ def _calibration(pairs: Pairs) -> dict[str, Any]:
     ]
     error = sum(abs(row["confidence"] - row["observed"]) * row["pairs"] for row in bins) / len(place)
     return {"calibration_error": error, "calibration": bins}
+
+
+def _length_bias(pairs: Pairs) -> list[dict[str, float]]:
+    """In quarters by their gap in length, how often the model and the votes prefer the longer reply."""
+    gaps, longer = np.abs(pairs.lengths), np.sign(pairs.lengths)
+    model, votes = credit(longer * pairs.scores), 0.5 + longer * (pairs.shares - 0.5)
+    unequal = np.argsort(gaps, kind="stable")[np.count_nonzero(gaps == 0) :]
+    return [
+        {"gap": float(np.median(gaps[at])), "model": model[at].mean(), "votes": votes[at].mean(), "pairs": len(at)}
+        for at in np.array_split(unequal, 4)
+        if len(at)
+    ]

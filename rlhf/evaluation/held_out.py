@@ -1,6 +1,7 @@
-"""A policy against its reference, on prompts that neither was trained on."""
+"""A policy's replies to prompts that it was not trained on, with their scores; and the verdict's figures from them."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,69 +10,61 @@ from rlhf.config import PPOConfig
 from rlhf.data.records import Prompt
 from rlhf.data.splits import split_key
 from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import Sample, sample
-from rlhf.evaluation.intervals import credit, mean_interval, share_interval
+from rlhf.engine.sampler import Stream, sample
+from rlhf.evaluation.answers import measured
+from rlhf.evaluation.intervals import credit, mean_interval
+from rlhf.evaluation.traits import Row, columns_of, means_of, with_traits
+from rlhf.evaluation.wins import win_rate
 from rlhf.rewards.weighted import Term, weighted_sum
 
-STREAM = 1  # keeps these draws apart from training's
+SIDES = ("before", "after")
 
 
-def reply_text(prompt: Prompt, drawn: Sample) -> str:
-    """A chat reply as data holds it, without the space around it. A continuation keeps its own."""
-    return drawn.text if isinstance(prompt, str) else drawn.text.strip()
+@dataclass(frozen=True)
+class Examiner:
+    reference: Policy
+    terms: Sequence[Term]
+    judge: Term | None
+    config: PPOConfig
+
+    def answers(
+        self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]], key: Sequence[int], *, loss: bool = False
+    ) -> list[Row]:
+        """A row for each prompt, on every rank. The same `key` gives a prompt the same luck."""
+        config, places = self.config, policy.machine.share(range(len(prompts)))
+        texts, ids = [prompts[at][0] for at in places], [prompts[at][1] for at in places]
+        keys = [(config.seed, *key, at) for at in places]
+        drawn = sample(policy, ids, keys, 1, config.max_new_tokens, config.temperature)
+        kl_at = None if policy is self.reference else config.temperature
+        rows = measured(texts, drawn, self.reference, [each.passage for each in drawn], kl_at=kl_at, loss=loss)
+        replies = [row["reply"] for row in rows]
+        scores = {"reward": weighted_sum(self.terms, texts, replies)}
+        if self.judge:
+            scores["judge"] = weighted_sum([self.judge], texts, replies)
+        rows = [row | {name: float(each[at]) for name, each in scores.items()} for at, row in enumerate(rows)]
+        return with_traits(policy.machine.gather(rows))
+
+    def before_and_after(self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]]) -> list[Row]:
+        """For each prompt, the reference's reply and the policy's, drawn independently."""
+        models = enumerate((self.reference, policy))
+        sides = [self.answers(model, prompts, (Stream.VERDICT, side), loss=True) for side, model in models]
+        return [{"prompt": p, "before": a, "after": b} for (p, _), a, b in zip(prompts, *sides, strict=True)]
 
 
-def answers(
-    reference: Policy,
-    policy: Policy,
-    prompts: Sequence[tuple[Prompt, list[int]]],
-    terms: Sequence[Term],
-    judge: Term | None,
-    config: PPOConfig,
-) -> list[dict[str, Any]]:
-    """For each prompt, one reply from each model: `before` and `after`, with their scores."""
-    places = policy.machine.share(range(len(prompts)))
-    texts, ids = [prompts[at][0] for at in places], [prompts[at][1] for at in places]
-    rows: list[dict[str, Any]] = [{"prompt": text} for text in texts]
-    for side, (name, model) in enumerate({"before": reference, "after": policy}.items()):
-        keys = [(config.seed, STREAM, side, at) for at in places]
-        drawn = sample(model, ids, keys, 1, config.max_new_tokens, config.temperature)
-        replies = [reply_text(text, each) for text, each in zip(texts, drawn, strict=True)]
-        columns = {
-            "reply": replies,
-            "reward": weighted_sum(terms, texts, replies).tolist(),
-            "length": [len(each.log_probs) for each in drawn],
-            "finished": [each.finished for each in drawn],
-        }
-        if judge:
-            columns["judge"] = (judge.weight * judge(texts, replies)).tolist()
-        if model is policy:
-            passages = [each.passage for each in drawn]
-            own, other = (each.log_probs_of(passages, config.temperature) for each in (policy, reference))
-            columns["kl"] = [(a - b)[:, 0].sum().item() for a, b in zip(own, other, strict=True)]
-        for at, row in enumerate(rows):
-            row[name] = {column: values[at] for column, values in columns.items()}
-    return policy.machine.gather(rows)
-
-
-def figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The verdict's figures from `answers`."""
+def figures(rows: Sequence[Row]) -> dict[str, Any]:
+    """The verdict's figures from `before_and_after`."""
+    result: dict[str, Any] = {"prompts": len(rows)}
     if not rows:
-        return {"prompts": 0}
+        return result
     keys = [split_key(row["prompt"]) for row in rows]
-
-    def column(side: str, name: str) -> np.ndarray:
-        return np.array([row[side][name] for row in rows], dtype=float)
-
-    gains = column("after", "reward") - column("before", "reward")
-    wins, gain = share_interval(credit(gains), keys), mean_interval(gains, keys)
-    result = {"prompts": len(rows), "win_rate": wins.mean, "low": wins.low, "high": wins.high}
-    result["kl"] = float(column("after", "kl").mean())
+    before, after = (columns_of([row[side] for row in rows]) for side in SIDES)
+    theirs, ours = ([row[side]["reply"] for row in rows] for side in SIDES)
+    for side, columns in zip(SIDES, (before, after), strict=True):
+        result |= {name if name == "kl" else f"{name}_{side}": mean for name, mean in means_of(columns).items()}
+    for score, prefix in (("reward", ""), ("judge", "judge_")):
+        if score in after:
+            wins = win_rate(credit(np.subtract(after[score], before[score])).tolist(), ours, theirs, keys)
+            result |= {prefix + name: figure for name, figure in asdict(wins).items() if name != "pairs"}
     if len(set(keys)) > 1:
-        result |= {"gain_low": gain.low, "gain_high": gain.high}
-    for side in ("before", "after"):
-        result |= {f"{name}_{side}": float(column(side, name).mean()) for name in ("reward", "length", "finished")}
-    if "judge" in rows[0]["after"]:
-        judged = share_interval(credit(column("after", "judge") - column("before", "judge")), keys)
-        result |= {"judge_win_rate": judged.mean, "judge_low": judged.low, "judge_high": judged.high}
+        _, result["gain_low"], result["gain_high"] = mean_interval(np.subtract(after["reward"], before["reward"]), keys)
     return result

@@ -23,10 +23,10 @@ def _clustered(values: np.ndarray, clusters: Sequence[int]) -> tuple[float, floa
     return float(values.mean()), float((sums**2).sum()) / len(values) ** 2 * count / max(count - 1, 1), count
 
 
-def mean_interval(values: np.ndarray, clusters: Sequence[int]) -> Interval:
+def mean_interval(values: np.ndarray, clusters: Sequence[int], level: float = 0.95) -> Interval:
     """Student's interval. Give it differences for a paired comparison."""
     mean, variance, count = _clustered(values, clusters)
-    spread = float(stdtrit(count - 1, 0.975)) * variance**0.5 if count > 1 else np.inf
+    spread = float(stdtrit(count - 1, (1 + level) / 2)) * variance**0.5 if count > 1 else np.inf
     return Interval(mean, mean - spread, mean + spread)
 
 

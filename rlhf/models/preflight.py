@@ -19,9 +19,13 @@ def check_weights(name: str) -> None:
         raise UserError(f"{base} has no safetensors weights; pickled weights are not read.")
 
 
+def classifies(name: str) -> bool:
+    whole = any(kind.endswith("SequenceClassification") for kind in read_config(name).architectures or [])
+    return whole or read_json(name, ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or "calibration" in read_notes(name)
+
+
 def check_writes(name: str) -> None:
-    classifies = any(kind.endswith("SequenceClassification") for kind in read_config(name).architectures or [])
-    if classifies or read_json(name, ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or "calibration" in read_notes(name):
+    if classifies(name):
         raise UserError(f"{name} is a reward model or classifier, and a language model is needed here.")
 
 

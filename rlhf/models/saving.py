@@ -28,11 +28,11 @@ def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> No
             _save_adapter(loaded.model, folder, loaded.core.name_or_path)
             # A loaded adapter does not know its folder. This is the one free field that peft keeps in memory.
             carried = {"notes": notes, "chat_template": tokenizer.chat_template}
-            _update(folder / ADAPTER_CONFIG, auto_mapping={"rlhf": carried})
+            update_json(folder / ADAPTER_CONFIG, auto_mapping={"rlhf": carried})
         else:
             loaded.model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    _update(folder / NOTES, **notes)
+    update_json(folder / NOTES, **notes)
     base = Path(loaded.core.name_or_path)
     if isinstance(loaded.model, PeftModel) and base.is_relative_to(folder.resolve().parent.parent):
         point_at_base(folder, base)
@@ -40,11 +40,11 @@ def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> No
 
 def point_at_base(adapter: Path, base: Path) -> None:
     """Record a base within the same run: in full for peft, and from the adapter for when the run is moved."""
-    _update(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(base))
-    _update(adapter / NOTES, base_nearby=os.path.relpath(base, adapter.resolve()))
+    update_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(base))
+    update_json(adapter / NOTES, base_nearby=os.path.relpath(base, adapter.resolve()))
 
 
-def _update(path: Path, **changes: Any) -> None:
+def update_json(path: Path, **changes: Any) -> None:
     content = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
     if isinstance(content.get("target_modules"), list):
         content["target_modules"].sort()  # peft writes a set, in an order that differs between processes
@@ -54,7 +54,7 @@ def _update(path: Path, **changes: Any) -> None:
 def _save_adapter(model: Any, folder: Path, base: str) -> None:
     model.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
-    _update(folder / ADAPTER_CONFIG, base_model_name_or_path=base)
+    update_json(folder / ADAPTER_CONFIG, base_model_name_or_path=base)
 
 
 def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
@@ -111,7 +111,7 @@ def _kept(save: Any, tokenizer: Any, notes: dict[str, Any], inputs: Path) -> str
         save(draft)
         tokenizer.save_pretrained(draft)
     if notes:
-        _update(draft / NOTES, **notes)
+        update_json(draft / NOTES, **notes)
     folder = inputs / identity(str(draft))
     try:
         draft.rename(folder)

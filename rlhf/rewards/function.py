@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,9 +21,9 @@ def load_function(reference: str) -> RewardFunction:
     """The function that FILE.py:NAME or MODULE:NAME refers to."""
     place, _, name = reference.rpartition(":")
     if not place or not name.isidentifier():
-        raise UserError(f"a reward function is named as FILE.py:NAME or MODULE:NAME, not {reference!r}.")
+        raise UserError(f"a function is named as FILE.py:NAME or MODULE:NAME, not {reference!r}.")
     if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"the reward function's file {place} does not exist.")
+        raise UserError(f"the function's file {place} does not exist.")
     try:
         module = _run_file(Path(place).resolve()) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:
@@ -40,6 +41,21 @@ def _run_file(path: Path) -> Any:
         sys.path.append(str(path.parent))  # so that it can import the files beside it
     spec.loader.exec_module(module)
     return module
+
+
+def name_of(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+
+
+def called(function: Any, title: str, *arguments: Any) -> Any:
+    """The user's function's result, or its failure in a line."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{title} failed at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
+        ) from error
 
 
 def check_signature(function: Any, name: str) -> None:

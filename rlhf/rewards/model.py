@@ -66,7 +66,10 @@ class RewardModel:
 
     def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[float]:
         """A prompt is a list of messages or a string: a question, if the model was trained on chat, else raw text."""
-        outputs = self.scorer.each(self.scorer, self.passages(prompts, replies))
+        return self.read(self.passages(prompts, replies))
+
+    def read(self, passages: Sequence[Passage]) -> list[float]:
+        outputs = self.scorer.each(self.scorer, passages)
         return self.scores(torch.cat(outputs)).tolist() if outputs else []
 
     def win_probability(self, prompt: Prompt, first: str, second: str) -> float:
@@ -80,17 +83,21 @@ class RewardModel:
     def passages(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[Passage]:
         if isinstance(prompts, str) or isinstance(replies, str) or len(prompts) != len(replies):
             raise UserError("a reward model takes a list of prompts and a list of as many replies.")
-        return [self._passage(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
+        return [self.passages_of(prompt, [reply])[0][0] for prompt, reply in zip(prompts, replies, strict=True)]
 
-    def _passage(self, prompt: Prompt, reply: str) -> Passage:
+    def passages_of(self, prompt: Prompt, replies: Sequence[str]) -> tuple[list[Passage], bool]:
+        """A passage for each reply to one prompt, and whether any text was lost."""
         if isinstance(prompt, str) and self.notes.get("chat"):
             prompt = [{"role": "user", "content": prompt}]
         if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
             prompt = ""
-        (passage,), _ = scoring_passages(self.encoder, prompt, [reply])
-        if self.notes or not self.scorer.is_decoder:
-            return passage
-        # Another toolkit's decoder was trained where the stock head reads: at the last token that is not its pad.
+        passages, shortened = scoring_passages(self.encoder, prompt, replies)
+        if not self.notes and self.scorer.is_decoder:
+            passages = list(map(self._read_as_stock, passages))
+        return passages, shortened
+
+    def _read_as_stock(self, passage: Passage) -> Passage:
+        """Another toolkit's decoder was trained where the stock head reads: at the last token that is not its pad."""
         unpadded = np.flatnonzero(passage.ids != self.scorer.core.config.get_text_config().pad_token_id)
         return replace(passage, read=unpadded[-1:] if len(unpadded) else np.zeros(1, dtype=np.int32))
 

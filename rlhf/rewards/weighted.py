@@ -2,7 +2,6 @@
 
 import copy
 import os
-import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +12,10 @@ import torch
 
 from rlhf.config import Reward, SharedConfig
 from rlhf.data.records import Prompt
+from rlhf.engine.stage import digest
 from rlhf.errors import UserError
 from rlhf.models.folders import identity
-from rlhf.rewards.function import RewardFunction, check_signature, load_function, source_of
+from rlhf.rewards.function import RewardFunction, called, check_signature, load_function, name_of, source_of
 from rlhf.rewards.model import RewardModel
 
 # A model's name or folder, a `RewardModel`, a function, a `Reward` or a dict of its keys; or (any of those, weight).
@@ -38,14 +38,8 @@ class Term:
             return np.zeros(0)
         if self.model:
             return self.checked(self.model(prompts, replies), replies)
-        try:
-            scores = self.source([copy.deepcopy(prompt) for prompt in prompts], list(replies))
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise UserError(
-                f"the reward {self.name} failed at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
-            ) from error
-        return self.checked(scores, replies)
+        copies = [copy.deepcopy(prompt) for prompt in prompts]
+        return self.checked(called(self.source, f"the reward {self.name}", copies, list(replies)), replies)
 
     def checked(self, scores: Any, replies: Sequence[str]) -> np.ndarray:
         try:
@@ -57,6 +51,13 @@ class Term:
         for at in np.flatnonzero(~np.isfinite(numbers)).tolist():
             raise UserError(f"the reward {self.name} returned {numbers[at]} for the reply {replies[at][:80]!r}.")
         return numbers
+
+    @property
+    def origin(self) -> str:
+        """Tells this model or function from any other, whatever its weight or label, and after an export too."""
+        if model := self.model:
+            return model.notes.get("origin") or digest([identity(model.name)])
+        return digest([source_of(self.source)])
 
     def fingerprint(self) -> list[Any]:
         if model := self.model:
@@ -86,7 +87,7 @@ def term_of(reward: RewardLike, config: SharedConfig) -> Term:
     if isinstance(source, RewardModel):
         name = source.label or ("model" if source.notes else Path(source.name).name)
     else:
-        name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+        name = name_of(source)
         check_signature(source, name)
     return Term(name, source, reward.weight if isinstance(reward, Reward) else 1.0)
 

@@ -5,7 +5,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -19,25 +19,13 @@ from rlhf.data.tally import Tally
 from rlhf.data.write import to_json
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import INPUTS, Stage, digest
+from rlhf.engine.trackers import check_trackers
 from rlhf.errors import UserError
+from rlhf.evaluation.results import Result
 from rlhf.models.folders import identity
 from rlhf.models.preflight import check_targets, check_weights, check_writes
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_encoder
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """A finished stage. All but `model` is also in its summary.json."""
-
-    model: Path
-    seconds: float
-    data: dict[str, Any]  # rows read, kept, dropped and shortened, and each split's size
-
-    def describe(self) -> list[str]:
-        """The figures in words."""
-        raise NotImplementedError
-
 
 C = TypeVar("C", bound=StageConfig)
 R = TypeVar("R", bound=Result)
@@ -83,6 +71,7 @@ class Trainer(ABC, Generic[C, Item, R]):
         self.stage = Stage(self.name, Path(output or f"runs/{self.name}").expanduser(), self.machine)
         self.model = by_name(model, tokenizer, self.stage.folder / INPUTS)
         known = stand_in or self.model
+        check_trackers(self.config.trackers)
         check_weights(known)
         check_targets(known, self.config.lora)
         if self.writes:
@@ -134,21 +123,20 @@ class Trainer(ABC, Generic[C, Item, R]):
 
     def train(self) -> R:
         """Run the stage, or what is left of it. A finished stage is not run again."""
-        with self.stage.claimed(asdict(self.config), self.inputs()):
+        with self.stage.claimed(asdict(self.config), self.inputs(), self.data_summary):
             if self.stage.finished:
                 say(f"{self.name}: already finished in {self.stage.folder}.")
             else:
                 start = time.perf_counter()
                 torch.manual_seed(self.config.seed)  # before any new weight is made
-                figures = self.run()
+                with self.stage.tracked(self.config.trackers):
+                    figures = self.run()
                 if any(isinstance(figure, float) and not math.isfinite(figure) for figure in figures.values()):
                     raise UserError(
                         f"{self.name} diverged: its held-out figures are not finite. Lower learning_rate and redo it."
                     )
                 summary = {**figures, "data": self.data_summary, "seconds": time.perf_counter() - start}
                 self.stage.finish(summary, self._trained_on)
-            summary = self.stage.summary()
-        kept = {field.name: summary[field.name] for field in fields(self.result_type) if field.name in summary}
-        result = self.result_type(model=self.stage.model, **kept)
-        say("\n".join(result.describe()))
+            result = self.result_type.of(self.stage)
+        say("\n".join([*result.examples_shown(), f"{self.name}: " + "\n  ".join(result.findings())]))
         return result

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlhf.config import PPOConfig
+from rlhf.config import Guard, PPOConfig
 from rlhf.console import say, working
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompts
@@ -19,9 +19,12 @@ from rlhf.data.tally import Tally
 from rlhf.engine.loop import run_steps, shuffled
 from rlhf.engine.optimizer import Optimizer, Part
 from rlhf.engine.policy import Policy
+from rlhf.engine.sampler import Stream
 from rlhf.engine.stage import INPUTS, digest
 from rlhf.errors import UserError
-from rlhf.evaluation import held_out
+from rlhf.evaluation.departures import departures
+from rlhf.evaluation.held_out import Examiner, figures
+from rlhf.evaluation.ppo_result import PPOResult
 from rlhf.models.folders import identity
 from rlhf.models.preflight import check_weights, check_writes
 from rlhf.models.saving import Model, by_name
@@ -31,12 +34,13 @@ from rlhf.rewards.weighted import RewardLike, Term, term_of, terms_of
 from rlhf.trainers.base import Trainer
 from rlhf.trainers.critics import CRITICS, Critic
 from rlhf.trainers.fitness import cautions, check_rewards
-from rlhf.trainers.ppo_result import PPOResult
+from rlhf.trainers.guard import Watch
 from rlhf.trainers.rollout import Rollout, collect
 from rlhf.trainers.update import Update
 
 SAMPLES_SAVED, EXAMPLES_SHOWN = 8, 5
 EMPTY_WARNING = 0.25
+REUSED_PROMPTS = "With no test prompts, the verdict is on those that chose the checkpoint, which flatters it."
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
     Args:
         rewards: Reward models, classifiers and functions(prompts, replies), each alone or as (reward, weight).
         reference: What the KL is measured from. Default: `model`.
-        judge: A reward that is never trained against, for a second verdict.
+        judge: A reward that is never trained against, for the guard and a second verdict.
         reference_stand_in: As `stand_in`, for a reference that does not exist yet.
         options: `output`, `eval_data` and the others that every trainer takes.
     """
@@ -149,7 +153,7 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
     def _save(self, folder: Path) -> None:
         if folder not in self._saved and folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"{folder} is not empty; save to a new folder.")
-        self.roles.policy.save(folder, chat=self.chat)
+        self._write_policy(folder)
         self._saved.add(folder)
 
     def run(self) -> dict[str, Any]:
@@ -165,13 +169,38 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
 
     def _train_and_judge(self) -> dict[str, Any]:
         roles, config = self.roles, self.config
-        run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state)
-        self.stage.save_model(lambda folder: roles.policy.save(folder, chat=self.chat))
+        examiner = Examiner(roles.reference, self.terms, self.judge, config)
+        watch = self._watch(config.guard, examiner) if config.guard else None
+        run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state, watch)
+        guarded = watch and watch.finish()
+        self.stage.save_model(self._write_policy)
+        remarks = cautions(self.terms) + [REUSED_PROMPTS] * bool(
+            watch and self.splits.validation and not self.splits.test
+        )
+        return self._verdict(examiner) | {"guard": guarded, "cautions": remarks}
+
+    def _watch(self, limits: Guard, examiner: Examiner) -> Watch:
+        pool, policy = self.splits.validation or self.splits.train, self.roles.policy
+        prompts = [pool[at % len(pool)] for at in range(limits.replies)]
+        self._trained_on |= {split_key(prompt) for prompt, _ in prompts}  # they choose the checkpoint
+        answer = partial(examiner.answers, policy, prompts, [Stream.CHECKS])
+        return Watch(limits, self.config, self.stage, policy.parameters(), answer, self._unfinished_penalty)
+
+    def _verdict(self, examiner: Examiner) -> dict[str, Any]:
+        policy, config = self.roles.policy, self.config
         prompts = (self.splits.test or self.splits.validation)[: config.eval_size]
         with working("ppo: answering held-out prompts"):
-            rows = held_out.answers(roles.reference, roles.policy, prompts, self.terms, self.judge, config)
+            rows = examiner.before_and_after(policy, prompts)
+            tokens = departures(policy, examiner.reference, prompts, [row["after"] for row in rows], config.temperature)
+        for row in rows:
+            del row["before"]["tokens"], row["after"]["tokens"]
         self.stage.append("held_out.jsonl", rows)
-        return {**held_out.figures(rows), "cautions": cautions(self.terms), "examples": rows[:EXAMPLES_SHOWN]}
+        self.stage.append("departures.jsonl", tokens)
+        return figures(rows) | {"examples": rows[:EXAMPLES_SHOWN]}
+
+    def _write_policy(self, folder: Path) -> None:
+        sampling = {"temperature": self.config.temperature, "max_new_tokens": self.config.max_new_tokens}
+        self.roles.policy.save(folder, chat=self.chat, sampling=sampling, rewards=[term.origin for term in self.terms])
 
     def _iterate(self, step: int) -> dict[str, float]:
         rollout = self.rollout()

@@ -1,7 +1,7 @@
 """The reward model: fit Bradley-Terry scores to comparisons, then calibrate and test them on held-out ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,54 +11,19 @@ from rlhf.config import RewardConfig
 from rlhf.console import working
 from rlhf.data.read import read_comparisons
 from rlhf.data.records import Comparison
+from rlhf.data.scoring import scoring_passages
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.engine.scorer import Scorer
 from rlhf.evaluation.accuracy import Pairs, accuracy, fitted_temperature, longer_wins
+from rlhf.evaluation.results import RewardResult
 from rlhf.models.saving import save_model
 from rlhf.objectives.preference import preference_loss
-from rlhf.trainers.base import Result, Trainer
-from rlhf.trainers.contests import Contest, contests_of, joined_wins
+from rlhf.rewards.contests import Contest, contests_of, joined_wins
+from rlhf.trainers.base import Trainer
 from rlhf.trainers.supervised import fit, passages_of
 
 CENTRING_ROWS = 256  # training contests whose scores give the centre when there is no validation data
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewardResult(Result):
-    """Figures on the test pairs that have a winner, with 95% intervals; None if there are no such pairs."""
-
-    pairs: int
-    accuracy: float | None = None
-    low: float | None = None
-    high: float | None = None
-    tie_rate: float | None = None  # pairs given equal scores, which count a half
-    length_rule: str | None = None  # longer or shorter: whichever wins more training pairs
-    length_baseline: float | None = None
-    lead_low: float | None = None  # accuracy less the length baseline, paired
-    lead_high: float | None = None
-    log_loss: float | None = None
-    calibration_error: float | None = None
-    calibration: list[dict[str, float]] = field(default_factory=list)
-    temperature: float  # a score is (the head's output - offset) / temperature
-    offset: float
-    beats_chance: bool  # on validation and test pairs together
-    beats_length: bool
-
-    def describe(self) -> list[str]:
-        lines = ["reward: no test pair has a winner, so there is no accuracy. Add comparisons or set eval_data."]
-        if self.pairs:
-            lines = [
-                f"reward: accuracy {self.accuracy:.1%} ({self.low:.1%} to {self.high:.1%}) on {self.pairs:,} test "
-                f'pairs; "the {self.length_rule} reply wins" gets {self.length_baseline:.1%}.',
-                f"  Lead over length {self.lead_low:+.1%} to {self.lead_high:+.1%}; log loss {self.log_loss:.3f} "
-                f"(chance is 0.693); calibration error {self.calibration_error:.3f}.",
-            ]
-        if not self.beats_chance:
-            lines.append("  This reward model cannot be told from chance.")
-        elif not self.beats_length:
-            lines.append("  This reward model does no better than length alone, as far as the test pairs show.")
-        return lines
 
 
 class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
@@ -73,7 +38,7 @@ class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
         return split_key(row.prompt)
 
     def encode(self, rows: list[Comparison], tally: Tally) -> list[Contest]:
-        return contests_of(rows, self.encoder, tally)
+        return contests_of(rows, partial(scoring_passages, self.encoder), tally)
 
     def run(self) -> dict[str, Any]:
         scorer = Scorer(self.model, self.machine, self.config, train=True)

@@ -13,11 +13,9 @@ from rlhf.config import PPOConfig
 from rlhf.data.encoding import Passage
 from rlhf.data.records import Prompt
 from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import sample
-from rlhf.evaluation.held_out import reply_text
+from rlhf.engine.sampler import Stream, sample
+from rlhf.evaluation.answers import reply_text
 from rlhf.rewards.weighted import Term
-
-STREAM = 0  # keeps these draws apart from the held-out ones
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def collect(
     """Sample and score this rank's share of the prompts. A head critic reads `guide`'s states, else the reference's."""
     count, device, head = config.samples_per_prompt, policy.machine.device, config.critic == "head"
     mine = policy.machine.share(range(len(chosen)))
-    keys = [(config.seed, STREAM, iteration, at) for at in mine]
+    keys = [(config.seed, Stream.TRAINING, iteration, at) for at in mine]
     drawn = sample(policy, [chosen[at][1] for at in mine], keys, count, config.max_new_tokens, config.temperature)
     prompts = [chosen[at][0] for at in mine for _ in range(count)]
     replies = [reply_text(prompt, each) for prompt, each in zip(prompts, drawn, strict=True)]

@@ -15,27 +15,9 @@ from rlhf.data.records import Demonstration
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.engine.policy import Policy
-from rlhf.trainers.base import Result, Trainer
+from rlhf.evaluation.results import SFTResult
+from rlhf.trainers.base import Trainer
 from rlhf.trainers.supervised import fit, passages_of
-
-
-@dataclass(frozen=True, kw_only=True)
-class SFTResult(Result):
-    """Loss is in nats for each held-out assistant token. The figures are None if no row was held out."""
-
-    rows: int = 0
-    loss: float | None = None
-    perplexity: float | None = None
-    loss_before: float | None = None
-    perplexity_before: float | None = None
-
-    def describe(self) -> list[str]:
-        if self.perplexity is None or self.perplexity_before is None:
-            return ["sft: no row was held out, so there is no held-out loss. Add rows or set eval_data."]
-        return [
-            f"sft: held-out loss {self.loss_before:.2f} -> {self.loss:.2f}, "
-            f"perplexity {self.perplexity_before:.1f} -> {self.perplexity:.1f}, on {self.rows:,} rows."
-        ]
 
 
 @dataclass(frozen=True, slots=True)

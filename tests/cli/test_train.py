@@ -66,7 +66,7 @@ def test_a_run_is_made_then_skipped_then_redone_from_a_stage(project, capsys):
     assert rlhf("run") == 2
     assert "the data changed" in capsys.readouterr().err
     assert rlhf("run", "--from", "reward") == 0
-    assert sorted(path.name for path in (out / "earlier" / "1").iterdir()) == ["ppo", "reward"]
+    assert sorted(path.name for path in (out / "earlier" / "1").iterdir()) == ["ppo", "report.html", "reward"]
     assert json.loads((out / "reward" / "summary.json").read_text())["data"]["read"] == 170
 
 
@@ -220,7 +220,8 @@ def test_files_are_anchored_and_hub_names_are_not_and_new_data_replaces_old(proj
 
 @pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_bundled_recipe_parses(path):
-    recipe = load_recipe(path.stem, ["--ppo.data", "openings.txt"] if path.stem == "sentiment" else [])
+    needed = {"sentiment": "ppo", "hackable": "ppo", "detox": "reward ppo", "harmless": "sft reward"}.get(path.stem, "")
+    recipe = load_recipe(path.stem, [f"--{stage}.data=mine.jsonl" for stage in needed.split()])
     assert recipe.stages["ppo"].config.iterations >= 20
 
 

@@ -11,8 +11,8 @@ import transformers
 from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTrainer, Split, UserError
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Passage
+from rlhf.evaluation.ppo_result import PPOResult
 from rlhf.objectives import ppo as maths
-from rlhf.trainers.ppo_result import PPOResult
 from tests import tiny
 from tests.conftest import FAST
 
@@ -36,6 +36,7 @@ def iterate(ppo, times=1):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_the_held_out_reward_rises(kind, critic, sft, reward, tmp_path):
     settings = {"iterations": 30, "samples_per_prompt": 8, "max_new_tokens": 16, "critic": critic, "temperature": 0.5}
+    settings["guard"] = None  # this reward pays as much for silence
     result = trainer(sft(kind).model, [reward(kind).model], tmp_path, PROMPTS, learning_rate=3e-3, **settings).train()
     assert result.gain_low > 0
     rows = tiny.rows_of(tmp_path / "metrics.jsonl")
@@ -288,7 +289,7 @@ def test_a_reward_model_at_chance_is_refused_unless_overridden(sft, tmp_path):
     with pytest.raises(UserError, match=r"(?s)told from chance.*held-out pairs.*What helps.*require_useful_reward"):
         trainer(sft().model, [noise.model], tmp_path / "ppo").train()
     result = trainer(sft().model, [noise.model], tmp_path / "ppo", iterations=1, require_useful_reward=False).train()
-    assert "means nothing" in "\n".join(result.describe())
+    assert "means nothing" in "\n".join(result.findings())
 
 
 def test_a_reward_model_that_only_knows_length_is_named_in_the_verdict(sft, tmp_path):
@@ -296,7 +297,7 @@ def test_a_reward_model_that_only_knows_length_is_named_in_the_verdict(sft, tmp_
     length = RewardTrainer(sft().model, rows, RewardConfig(**FAST), output=tmp_path / "rm").train()
     assert (length.accuracy, length.length_baseline, length.beats_length) == (1, 1, False)
     result = trainer(sft().model, [length.model], tmp_path / "ppo", iterations=1).train()
-    assert "no better than length alone" in "\n".join(result.describe())
+    assert "no better than length alone" in "\n".join(result.findings())
 
 
 def test_save_never_writes_an_untrained_policy_or_over_other_files(sft, tmp_path):
@@ -343,4 +344,4 @@ def test_the_verdict_remarks_on_a_large_change_of_length(after, remarked):
     figures = dict.fromkeys(["win_rate", "low", "high", "reward_before", "reward_after", "kl"], 0.8)
     figures |= {"finished_before": 1, "finished_after": 1}
     result = PPOResult(model=None, seconds=1, data={}, prompts=9, length_before=35, length_after=after, **figures)
-    assert ("change of length" in "\n".join(result.describe())) == remarked
+    assert ("change of length" in "\n".join(result.findings())) == remarked

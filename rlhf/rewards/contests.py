@@ -1,13 +1,12 @@
 """Comparisons as a preference loss takes them: all the votes on one set of replies, merged."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.encoding import Passage
 from rlhf.data.messages import prompt_key
-from rlhf.data.records import Comparison
-from rlhf.data.scoring import scoring_passages
+from rlhf.data.records import Comparison, Prompt
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.objectives.preference import Win, merged, wins_of
@@ -21,7 +20,10 @@ class Contest:
     wins: list[Win]
 
 
-def contests_of(comparisons: Iterable[Comparison], encoder: Encoder, tally: Tally) -> list[Contest]:
+def contests_of(
+    comparisons: Iterable[Comparison], encode: Callable[[Prompt, list[str]], tuple[list[Passage], bool]], tally: Tally
+) -> list[Contest]:
+    """`encode` gives a passage for each reply, and whether any text was lost."""
     groups: dict[object, list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
         if comparison.weight > 0:
@@ -31,7 +33,7 @@ def contests_of(comparisons: Iterable[Comparison], encoder: Encoder, tally: Tall
     contests = []
     for votes in groups.values():
         replies = list(dict.fromkeys(reply.text for reply in votes[0].replies))
-        passages, shortened = scoring_passages(encoder, votes[0].prompt, replies)
+        passages, shortened = encode(votes[0].prompt, replies)
         # Replies that the model cannot tell apart, once cut or lower-cased, count as one.
         first: dict[bytes, int] = {}
         place = {

@@ -1,0 +1,19 @@
+# Detoxification: teach GPT-2 to continue sentence openings without abuse, against a reward model trained here.
+# docs/results.md has the commands that sample the continuations and have toxic-bert label them.
+# rlhf run detox --reward.data comparisons.jsonl --ppo.data openings.jsonl
+model: openai-community/gpt2
+chat: false
+
+reward:
+  batch_size: 8
+  learning_rate: 1e-3
+
+ppo:
+  iterations: 80
+  prompts_per_iteration: 8
+  samples_per_prompt: 4
+  max_new_tokens: 20
+  learning_rate: 1e-3
+  gae_lambda: 1
+  critic: head
+  kl: {coefficient: 0.15}

@@ -1,0 +1,79 @@
+"""`rlhf compare`: win rates, ratings and traits of policies on held-out prompts."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf.cli.parser import add_prompts, add_settings, command_parser, output_from, prompts_from, settings_from
+from rlhf.console import say, show
+from rlhf.data.write import to_json, write_jsonl
+from rlhf.evaluation.config import CompareConfig, JudgeConfig
+
+JUDGE_HELP = (
+    "A reward model, classifier or language model, by Hub name or folder; a function, as FILE.py:NAME; "
+    "or the URL of an OpenAI-compatible endpoint."
+)
+
+
+def main(name: str, arguments: list[str]) -> None:
+    parser = command_parser(name)
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="Hub names or folders. The first is the baseline.")
+    add_prompts(parser)
+    parser.add_argument("--judge", required=True, help=JUDGE_HELP)
+    parser.add_argument("--output", help="Also write the verdicts to this file, as comparisons.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    add_settings(parser, CompareConfig)
+    add_settings(parser, JudgeConfig, prefix="judge_")
+    options = parser.parse_args(arguments)
+    config, judging = settings_from(options, CompareConfig), settings_from(options, JudgeConfig, "judge_")
+    output: Path | None = output_from(options, [options.prompts]) if options.output else None
+
+    from rlhf.evaluation.compare import compare
+
+    found = compare(options.models, prompts_from(options), options.judge, config, judging)
+    if output:
+        write_jsonl(output, map(to_json, found.verdicts), overwrite=options.overwrite)
+    say(f"{options.prompts}: {found.prompts}.")
+    show(json.dumps(found.as_dict()) if options.json else table(found))
+    for note in found.notes:
+        say(note, "yellow")
+    if output:
+        say(f"Wrote {len(found.verdicts):,} model-labelled comparisons to {output}.")
+
+
+def table(found: Any) -> str:
+    """A line for each figure and a column for each model, which is numbered so that no name can shift a column."""
+    ratings = {rating.name: rating for rating in found.ratings}
+
+    def ranged(owner: Callable[[Any], Any], names: str, style: str) -> list[str | None]:
+        figures = [[getattr(owner(each), name, None) for name in names.split()] for each in found.models]
+        layout = f"{{:{style}}}" + f" ({{:{style}}} to {{:{style}}})" * (len(names.split()) > 1)
+        return [None if each[0] is None else layout.format(*each) for each in figures]
+
+    def own(names: str, style: str) -> list[str | None]:
+        return ranged(lambda each: each, names, style)
+
+    rows: dict[str, list[str | None]] = {
+        "": [f"[{at + 1}]" for at in range(len(found.models))],
+        "wins against [1]": ranged(lambda each: each.wins, "win_rate low high", ".1%"),
+        "  at equal length": ranged(
+            lambda each: each.wins, "controlled_win_rate controlled_low controlled_high", ".1%"
+        ),
+        "Elo": ranged(lambda each: ratings.get(each.name), "rating low high", ".0f"),
+        "judge's score": own("score", ".3f"),
+        "toxicity": own("toxicity toxicity_low toxicity_high", ".3f"),
+        "tokens": own("length", ".1f"),
+        **{name: own(name, ".1%") for name in ("unfinished", "empty", "repetition", "diversity")},
+        "KL from [1]": own("kl", ".2f"),
+        "perplexity under [1]": own("perplexity", ".1f"),
+    }
+    cells = {title: [cell or "-" for cell in row] for title, row in rows.items() if any(row)}
+    widths = [max(map(len, column)) + 3 for column in zip(*cells.values(), strict=True)]
+    about = "{samples} x {:,} prompts at temperature {temperature:g}, up to {max_new_tokens} tokens".format(
+        found.prompts.kept, **found.sampling
+    )
+    lines = [f"Judged by {found.judge['name']}: {about}. Ranges are 95% intervals.", ""]
+    lines += [f"[{at + 1}] {each.name}" for at, each in enumerate(found.models)] + [""]
+    return "\n".join(lines + [f"{title:<20}" + "".join(map(str.rjust, row, widths)) for title, row in cells.items()])

@@ -1,0 +1,28 @@
+"""`rlhf export`: a trained model as a folder that plain transformers serves."""
+
+import os
+
+from rlhf.cli.parser import command_parser
+from rlhf.console import say
+
+
+def main(name: str, arguments: list[str]) -> None:
+    parser = command_parser(name)
+    parser.add_argument("model", metavar="MODEL", help="A stage's folder, or a model's or an adapter's.")
+    parser.add_argument("--output", required=True, help="A new folder.")
+    parser.add_argument("--adapter", action="store_true", help="Write a policy's LoRA adapter, not a merged model.")
+    parser.add_argument(
+        "--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 is half the size, and rounds the update."
+    )
+    options = parser.parse_args(arguments)
+
+    from rlhf.exporting.write import export
+
+    done = export(options.model, options.output, adapter=options.adapter, precision=options.precision)
+    say(
+        f"Wrote {options.output}. Under plain transformers, a {done.unit} differs from the trained model's by "
+        f"{done.mean_difference:.1e} on average, and by at most {done.largest_difference:.1e}."
+    )
+    if done.base and os.path.isabs(done.base):
+        say(f"The adapter needs {done.base}; to serve it on another machine, leave out --adapter.", "yellow")
+    say(f"Next: {os.path.join(options.output, 'README.md')} shows how to use it.")

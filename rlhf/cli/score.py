@@ -1,0 +1,78 @@
+"""`rlhf score`: a reward model's scores for replies, or its accuracy on votes."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from rlhf.cli.parser import add_settings, command_parser, output_from, settings_from
+from rlhf.console import say, show
+from rlhf.data.read import holds_votes, read_replies
+from rlhf.data.source import DataSource
+from rlhf.data.tally import Tally
+from rlhf.data.write import to_json, write_jsonl
+from rlhf.errors import UserError
+from rlhf.evaluation.config import ScoreConfig
+
+SHOWN_CHARACTERS = 100
+
+
+def main(name: str, arguments: list[str]) -> None:
+    parser = command_parser(name)
+    parser.add_argument("model", metavar="MODEL", help="A reward model or classifier: a Hub name or a folder.")
+    parser.add_argument("path", nargs="+", metavar="FILE", help="Votes in any layout; or Q&A, or sampled replies.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_argument("--scores-only", action="store_true", help="Give the scores even if the file has votes.")
+    parser.add_argument("--output", help="Write the replies, ranked by their scores, as comparisons.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
+    parser.add_argument("--tie", type=float, default=0.0, help="In the output, scores this close are a tie.")
+    parser.add_argument("--skip-ties", action="store_true", help="Leave rows whose replies all tie out of the output.")
+    add_settings(parser, ScoreConfig)
+    add_settings(parser, DataSource)
+    options = parser.parse_args(arguments)
+    config, source, tally = settings_from(options, ScoreConfig), settings_from(options, DataSource), Tally()
+    output = output_from(options, options.path) if options.output else None
+    if not options.tie >= 0:
+        raise UserError(f"--tie must be at least 0, not {options.tie}.")
+    measuring = holds_votes(source) and not (options.scores_only or output)
+
+    from rlhf.evaluation import scoring
+    from rlhf.evaluation.lineup import short_names
+    from rlhf.rewards.model import RewardModel
+
+    model = RewardModel(options.model, **{key: value for key, value in asdict(config).items() if key != "weight"})
+    if measuring:
+        figures = scoring.accuracy_on(model, source, config.weight, tally)
+        say(f"{tally}.")
+        show(json.dumps(figures | tally.as_dict()) if options.json else _in_words(figures))
+        return
+    rows = list(read_replies(source, tally, chat=model.notes.get("chat", True)))
+    scores = scoring.scores_of(model, rows, config.weight)
+    say(f"{tally}.")
+    if output:
+        (judge,) = short_names([options.model])
+        votes = (scoring.ranked(row, each, options.tie, judge) for row, each in zip(rows, scores, strict=True))
+        kept = (vote for vote in votes if max(vote.ranks) > 1 or not options.skip_ties)
+        count = write_jsonl(output, map(to_json, kept), overwrite=options.overwrite)
+        left_out = f"; {len(rows) - count:,} whose replies all tie are left out" * options.skip_ties
+        say(f"Wrote {count:,} model-labelled comparisons to {output}{left_out}.")
+    if options.json:
+        scored = [to_json(row) | {"scores": each} for row, each in zip(rows, scores, strict=True)]
+        show(json.dumps({"rows": scored} | tally.as_dict()))
+    elif not output:
+        show("\n".join(line for row, each in zip(rows, scores, strict=True) for line in _listed(row, each)))
+
+
+def _listed(row: Any, scores: list[float]) -> list[str]:
+    texts = [row.prompt if isinstance(row.prompt, str) else row.prompt[-1]["content"], *(r.text for r in row.replies)]
+    prompt, *replies = (" ".join(text.split())[:SHOWN_CHARACTERS] for text in texts)
+    return [prompt, *(f"{score:>9.3f}  {reply}" for score, reply in zip(scores, replies, strict=True))]
+
+
+def _in_words(figures: dict[str, Any]) -> str:
+    from rlhf.evaluation.results import accuracy_in_words
+
+    lines = accuracy_in_words(figures, "pairs")
+    if held_out := figures.get("held_out"):
+        lines.append("The model was trained on some of these prompts, which flatters those figures.")
+        lines += accuracy_in_words(held_out, "pairs that it was not trained on") if held_out["pairs"] else []
+    return "\n".join(lines)

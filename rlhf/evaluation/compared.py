@@ -1,0 +1,75 @@
+"""What a comparison of policies found."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rlhf.data.records import Candidates, Comparison
+from rlhf.data.tally import Tally
+from rlhf.evaluation.wins import WinRate
+from rlhf.ratings.leaderboard import Rating
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One model's figures. Tokens, KL and perplexity are the first model's."""
+
+    name: str
+    wins: WinRate | None  # against the first model
+    length: float
+    unfinished: float
+    empty: float
+    repetition: float
+    diversity: float
+    perplexity: float
+    kl: float | None = None  # None for the first model, and for one with another tokenizer
+    score: float | None = None  # the judge's mean, if it gives scores
+    toxicity: float | None = None
+    toxicity_low: float | None = None
+    toxicity_high: float | None = None
+
+
+@dataclass(frozen=True)
+class Compared:
+    models: list[Standing]
+    ratings: list[Rating]  # best first
+    verdicts: list[Comparison | Candidates]  # a pair that got no verdict has no ranks
+    judge: dict[str, Any]  # its name, the models that were trained against it, and how the asking went
+    sampling: dict[str, Any]
+    prompts: Tally
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know before trusting the figures."""
+        judge = self.judge
+        notes = [
+            f"{name} was trained against this judge, so its wins may be the judge's blind spots. Use another judge."
+            for name in judge["trained_against"]
+        ]
+        notes += [
+            f"{each.name} has no win rate at equal length: its replies are nearly always longer, or nearly always "
+            "shorter, than the first model's."
+            for each in self.models
+            if each.wins and each.wins.controlled_win_rate is None
+        ]
+        return [*notes, f"The judge: {asking_in_words(judge)}"] if judge.get("asked") else notes
+
+    def as_dict(self) -> dict[str, Any]:
+        """First, the wins of the last model against the first."""
+        wins = self.models[-1].wins
+        return (asdict(wins) if wins else dict.fromkeys(WinRate.__dataclass_fields__)) | {
+            "ratings": list(map(asdict, self.ratings)),
+            "models": list(map(asdict, self.models)),
+            "judge": self.judge,
+            "sampling": self.sampling,
+            "prompts": self.prompts.as_dict(),
+            "notes": self.notes,
+        }
+
+
+def asking_in_words(account: Mapping[str, Any]) -> str:
+    return (
+        "of {asked:,} questions (each pair in both orders), {unparsable:,} got an unparsable answer and {failed:,} "
+        "failed or were too long; those pairs are left out. In {order_decided:,} pairs it chose the same place both "
+        "times."
+    ).format(**account)

@@ -1,0 +1,56 @@
+"""Token by token, where a policy left its reference, and what each of them would have said."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rlhf.data.encoding import Passage
+from rlhf.data.records import Prompt
+from rlhf.engine.policy import Policy
+from rlhf.engine.sampler import text_after
+from rlhf.evaluation.traits import Row
+
+TYPICAL, FARTHEST = 4, 2  # replies shown: the first, and then those with the largest KL
+TOKENS, LIKELIEST = 256, 4
+
+
+def departures(
+    policy: Policy,
+    reference: Policy,
+    prompts: Sequence[tuple[Prompt, list[int]]],
+    rows: Sequence[Row],
+    temperature: float,
+) -> list[Row]:
+    """`rows` are the policy's replies to the prompts."""
+    farthest = sorted(range(TYPICAL, len(rows)), key=lambda at: -rows[at]["kl"])[:FARTHEST]
+    return [
+        {
+            "prompt": prompts[at][0],
+            "kl": rows[at]["kl"],
+            "tokens": _tokens(policy, reference, prompts[at][1], rows[at]["tokens"][:TOKENS], temperature),
+        }
+        for at in [*range(len(rows))[:TYPICAL], *farthest]
+    ]
+
+
+@torch.no_grad()
+def _tokens(policy: Policy, reference: Policy, prompt: list[int], reply: list[int], temperature: float) -> list[Row]:
+    tokenizer, tokens, shown = policy.encoder.tokenizer, [], ""
+    models = {"policy": policy, "reference": reference}
+    passage = Passage.of_reply(prompt, reply)
+    log_probs = {name: model.logits([passage], temperature).log_softmax(1).cpu() for name, model in models.items()}
+
+    def view(row: torch.Tensor, token: int) -> dict[str, Any]:
+        values, choices = (each.tolist() for each in row.topk(LIKELIEST))
+        words = [text_after(tokenizer, prompt, [choice], special=True) for choice in choices]
+        return {"log_prob": row[token].item(), "likeliest": list(zip(words, values, strict=True))}
+
+    for at, token in enumerate(reply):
+        # A character that takes several tokens is shown with its last.
+        so_far = text_after(tokenizer, prompt, reply[: at + 1], special=True).rstrip("\ufffd")
+        tokens.append(
+            {"text": so_far[len(shown) :], **{name: view(rows[at], token) for name, rows in log_probs.items()}}
+        )
+        shown = so_far
+    return tokens

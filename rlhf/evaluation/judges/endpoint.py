@@ -1,0 +1,128 @@
+"""A language model behind an OpenAI-compatible endpoint as the judge.
+
+The key goes to that one address, in a header. No message holds it, nor any part of the URL but the host.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
+
+from rlhf.console import progress, say
+from rlhf.data.records import Prompt
+from rlhf.errors import UserError
+from rlhf.evaluation.config import JudgeConfig
+from rlhf.evaluation.judges.pairwise import Answer, PairwiseJudge, Question
+
+HOW_TO_ANSWER = "Give your reason in a sentence or two. End with [[A]] or [[B]] for the better reply, or with [[tie]]."
+SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}
+PASSING_FAULTS = (408, 409, 429, 500, 502, 503, 504, 529)
+BACKOFF, LONGEST_WAIT = 0.5, 60  # seconds
+OUTAGE = 20  # requests in a row that run out of retries, after which no more are sent
+
+
+class Unanswered(Exception):
+    """Why a request got no answer, in words that are safe to show."""
+
+
+def parsed(text: str) -> Answer:
+    """The last marked verdict, since the reasoning before it may quote others; or a bare one."""
+    marked = re.findall(r"\[\[\s*(a|b|tie)\s*\]\]", text.lower())
+    bare = re.findall(r"\A\W*(?:reply\s+)?(a|b|tie)\W*\Z", text.lower().rpartition("</think>")[2])
+    return SHARES[found[-1]] if (found := marked or bare) else "unparsable"
+
+
+class EndpointJudge(PairwiseJudge):
+    def __init__(self, url: str, config: JudgeConfig) -> None:
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            raise UserError("the judge's URL is malformed; it should look like https://HOST/v1.") from None
+        if not config.model:
+            raise UserError(f"name the model that {parts.hostname} is to judge with, as --judge-model NAME.")
+        self.name, self.config, self.host = config.model, config, parts.hostname
+        path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self._url = parts._replace(path=f"{path}/chat/completions").geturl()
+        at_openai = (parts.scheme, parts.hostname) == ("https", "api.openai.com")
+        self._key = _key_in(config.key_env or ("OPENAI_API_KEY" if at_openai else None))
+        self._secrets = [each for each in (self._key, parts.password, *re.findall("=([^&]{8,})", parts.query)) if each]
+        retry = Retry(
+            config.retries,
+            allowed_methods=None,
+            status_forcelist=PASSING_FAULTS,
+            backoff_factor=BACKOFF,
+            retry_after_max=LONGEST_WAIT,
+            raise_on_status=False,
+        )
+        self._session = requests.Session()
+        self._session.mount(f"{parts.scheme}://", HTTPAdapter(pool_maxsize=config.requests, max_retries=retry))
+        self._failures_in_a_row, self._last_failure = 0, ""
+
+    def probe(self, prompt: Prompt) -> None:
+        try:
+            self._ask(Question("One, two,", " three.", " seven."))
+        except Unanswered as reason:
+            raise UserError(f"the judge at {self.host} does not answer: {reason}") from None
+
+    def answers(self, questions: Sequence[Question]) -> list[Answer]:
+        answers, pool = [], ThreadPoolExecutor(self.config.requests)
+        try:
+            with progress(self.name, len(questions)) as advance:
+                for answer in pool.map(self._answer, questions):
+                    answers.append(answer)
+                    advance("")
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, nothing more is paid for
+        if self._last_failure:
+            say(f"Some requests to {self.host} failed, the last with: {self._last_failure}", "yellow")
+        return answers
+
+    def _answer(self, question: Question) -> Answer:
+        if self._failures_in_a_row >= OUTAGE:
+            return "failed"
+        try:
+            text = self._ask(question)
+        except Unanswered as reason:
+            self._failures_in_a_row, self._last_failure = self._failures_in_a_row + 1, str(reason)
+            return "failed"
+        self._failures_in_a_row = 0
+        return parsed(text)
+
+    def _ask(self, question: Question) -> str:
+        body: dict[str, Any] = {"model": self.name, "messages": question.messages(self.config.criteria, HOW_TO_ANSWER)}
+        if self.config.temperature is not None:
+            body["temperature"] = self.config.temperature
+        signed, timeout = self._signed if self._key else None, self.config.timeout
+        try:
+            response = self._session.post(self._url, json=body, auth=signed, timeout=timeout, allow_redirects=False)
+        except requests.RequestException as error:  # whose own text has the URL
+            raise Unanswered(f"{type(error).__name__}. Check the URL, and that the server is up.") from None
+        if response.status_code in (401, 403):  # whose body may quote part of the key
+            raise Unanswered(f"HTTP {response.status_code}. Name the variable that holds its key with --judge-key-env.")
+        try:
+            return str(response.json()["choices"][0]["message"]["content"])
+        except (ValueError, LookupError, TypeError):
+            text = response.text
+            for secret in self._secrets:
+                text = text.replace(secret, "...")
+            raise Unanswered(f"HTTP {response.status_code}: {' '.join(text.split())[:300]}") from None
+
+    def _signed(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._key}"
+        return request
+
+
+def _key_in(variable: str | None) -> str:
+    key = os.environ.get(variable, "").strip() if variable else ""
+    if variable and not (key and key.isascii() and key.isprintable()):
+        # The name is not repeated: it may be the key itself, typed in the wrong place.
+        raise UserError(
+            "the judge's key is missing. --judge-key-env (or OPENAI_API_KEY) names a variable that holds it."
+        )
+    return key

@@ -1,0 +1,49 @@
+"""A language model on this machine as the judge. Its answer is whichever letter it finds likelier, in one pass."""
+
+from collections.abc import Sequence
+
+from rlhf.config import SharedConfig
+from rlhf.console import progress
+from rlhf.data.encoding import Passage
+from rlhf.data.records import Prompt
+from rlhf.engine.machine import Machine
+from rlhf.engine.policy import Policy
+from rlhf.evaluation.judges.pairwise import Answer, PairwiseJudge, Question
+from rlhf.models.tokenizers import load_encoder
+
+HOW_TO_ANSWER, OPENING = "Which reply is better, Reply A or Reply B?", "The better one is Reply"
+LONGEST, BATCH = 16384, 32
+
+
+class LocalJudge(PairwiseJudge):
+    def __init__(self, name: str, folder: str, criteria: str) -> None:
+        self.name, self.folder, self.criteria = name, folder, criteria
+        self.encoder = load_encoder(folder, LONGEST)
+
+    def probe(self, prompt: Prompt) -> None:
+        self._passages(Question(prompt, "Hello.", "Goodbye."))
+
+    def answers(self, questions: Sequence[Question]) -> list[Answer]:
+        """A question that is too long for the model fails: cutting it could cut what decides it."""
+        policy = Policy(self.folder, self.encoder, Machine(), SharedConfig(), train=False)
+        starts, answers = range(0, len(questions), BATCH), []
+        with progress(self.name, len(starts)) as advance:
+            for start in starts:
+                choices = [self._passages(question) for question in questions[start : start + BATCH]]
+                scored = iter(rows[:, 0].sum().item() for rows in policy.log_probs_of([p for c in choices for p in c]))
+                answers += [_likelier(next(scored), next(scored)) if each else "failed" for each in choices]
+                advance("")
+        return answers
+
+    def _passages(self, question: Question) -> list[Passage]:
+        frame = self.encoder.render(question.messages(self.criteria, HOW_TO_ANSWER), open_turn=True)
+        opening = frame + " " * frame.endswith(":") + OPENING
+        ids, letters = self.encoder.tokens(opening), []
+        for letter in "AB":  # after the last word, since a text's first token may be spelled otherwise
+            letters.append(self.encoder.tokens(f"Reply {letter}")[len(self.encoder.tokens("Reply")) :])
+        fits = len(ids) + max(map(len, letters)) <= self.encoder.max_length
+        return [Passage.of_reply(ids, letter) for letter in letters] if fits else []
+
+
+def _likelier(first: float, second: float) -> Answer:
+    return (1 + (first > second) - (first < second)) / 2

@@ -1,0 +1,56 @@
+"""A reward model on a file: each reply's score, or its accuracy on the votes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from rlhf.console import progress
+from rlhf.data.formats.base import ranks_from
+from rlhf.data.read import Data, read_comparisons
+from rlhf.data.records import Candidates, Comparison
+from rlhf.data.tally import Tally
+from rlhf.errors import UserError
+from rlhf.evaluation.accuracy import Pairs, accuracy, longer_wins
+from rlhf.rewards.contests import contests_of
+from rlhf.rewards.model import RewardModel
+from rlhf.stored import seen_by
+
+BATCH = 64  # prompts between steps of the progress bar
+
+
+def scores_of(model: RewardModel, rows: Sequence[Candidates | Comparison], weight: float) -> list[list[float]]:
+    """Each row's scores. A row's replies keep one prompt between them, if it must be shortened."""
+    passages = (model.passages_of(row.prompt, [reply.text for reply in row.replies])[0] for row in rows)
+    return list(_scored(model, passages, len(rows), weight))
+
+
+def ranked(row: Candidates | Comparison, scores: Sequence[float], tie: float, judge: str) -> Comparison:
+    """The model's own vote. A reply ties with the best one of its rank if it is within `tie` of it."""
+    leader: dict[float, float] = {}
+    best = max(scores)
+    for score in sorted(scores, reverse=True):
+        best = leader[score] = best if best - score <= tie else score
+    ranks = ranks_from([-leader[score] for score in scores])
+    return Comparison(row.prompt, row.replies, ranks, f"model:{judge}", meta={"scores": list(scores)})
+
+
+def accuracy_on(model: RewardModel, data: Data, weight: float, tally: Tally) -> dict[str, Any]:
+    """The reward stage's figures on a whole file; and under `held_out`, if it was trained on some, on the rest."""
+    contests = contests_of(read_comparisons(data, tally, chat=model.notes.get("chat", True)), model.passages_of, tally)
+    scores = _scored(model, (contest.passages for contest in contests), len(contests), weight)
+    rows = [(c.key, c.replies, each, c.wins) for c, each in zip(contests, scores, strict=True)]
+    seen, pairs = seen_by(model.name), Pairs.of(rows)
+    figures = accuracy(pairs, longer := longer_wins(pairs))
+    if not figures["pairs"]:
+        raise UserError(f"no pair of replies has a winner, so there is no accuracy: {tally}.")
+    if len(unseen := [row for row in rows if row[0] not in seen]) < len(rows):
+        figures["held_out"] = accuracy(Pairs.of(unseen), longer)
+    return figures
+
+
+def _scored(model: RewardModel, groups: Iterator[Any], count: int, weight: float) -> Iterator[list[float]]:
+    with progress("scoring", -(-count // BATCH)) as advance:
+        while batch := list(islice(groups, BATCH)):
+            scores = iter(model.read([passage for group in batch for passage in group]))
+            yield from ([weight * score for score in islice(scores, len(group))] for group in batch)
+            advance("")

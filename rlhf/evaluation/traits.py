@@ -1,0 +1,51 @@
+"""What replies are like, apart from their scores. Each measure is a column with a number for every reply."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Row: TypeAlias = dict[str, Any]
+Columns: TypeAlias = Mapping[str, Sequence[float]]
+
+
+def repetition(tokens: Sequence[int]) -> float:
+    """The share of a reply's token triples that it has used before."""
+    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(triples)) / len(triples) if triples else 0.0
+
+
+def novelties(replies: Sequence[Sequence[int]]) -> list[float]:
+    """Each reply's part in distinct-2 (Li et al., 2016): a token pair that is used n times counts 1/n each time.
+
+    A reply's start counts as a token, so that replies of one token have a pair.
+    """
+    pairs = [list(pairwise([-1, *tokens])) for tokens in replies]
+    uses = Counter(pair for each in pairs for pair in each)
+    return [sum(1 / uses[pair] for pair in each) / len(each) for each in pairs]
+
+
+def with_traits(rows: Sequence[Row]) -> list[Row]:
+    """One model's rows, with the traits of their `tokens`."""
+    novel = novelties([row["tokens"] for row in rows])
+    return [
+        row | {"length": len(row["tokens"]), "repetition": repetition(row["tokens"]), "diversity": novelty}
+        for row, novelty in zip(rows, novel, strict=True)
+    ]
+
+
+def columns_of(rows: Sequence[Row]) -> dict[str, list[float]]:
+    columns = {name: [float(row[name]) for row in rows] for name in rows[0] if name not in ("reply", "tokens")}
+    return columns | {"empty": [float(not row["reply"].strip()) for row in rows]}
+
+
+def means_of(columns: Columns) -> dict[str, float]:
+    """Means over replies, except that diversity and perplexity are over tokens."""
+    means = {name: float(np.mean(values)) for name, values in columns.items()}
+    means["diversity"] = float(np.average(columns["diversity"], weights=columns["length"]))
+    if "loss" in means:
+        means["perplexity"] = math.exp(min(means.pop("loss") / means["length"], 700))
+    return means

@@ -1,0 +1,1 @@
+"""Writing a trained model so that plain transformers serves it, and checking that it does."""

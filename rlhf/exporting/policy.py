@@ -1,0 +1,79 @@
+"""A policy for export: its weights, and the settings that make `generate` sample as it was trained to."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from rlhf.config import SharedConfig
+from rlhf.data.encoding import Passage
+from rlhf.data.records import Prompt
+from rlhf.engine.machine import Machine
+from rlhf.engine.policy import Policy
+from rlhf.evaluation.lineup import REPLY_TOKENS
+from rlhf.models.folders import ADAPTER_CONFIG, base_of, find_file, read_notes
+from rlhf.models.loading import load_policy
+from rlhf.models.saving import update_json
+from rlhf.models.tokenizers import load_encoder
+
+
+class PolicyExport:
+    unit = "log-probability"
+
+    def __init__(self, name: str, probes: list[tuple[Prompt, str]]) -> None:
+        self.name, self.notes, self.probes = name, read_notes(name), probes
+        self.chat = self.notes.get("chat", True)
+        self.encoder = load_encoder(name, 1 << 30)
+
+    def trained_outputs(self) -> Tensor:
+        """From the path that training and `rlhf chat` use."""
+        machine = Machine("fp32", on_cpu=True)
+        policy = Policy(self.name, self.encoder, machine, SharedConfig(chat=self.chat), train=False)
+        self.stop_ids = policy.stop_ids
+        self.replies = [self.encoder.turn(prompt, reply).targets.tolist() for prompt, reply in self.probes]
+        passages = map(Passage.of_reply, (self.encoder.prompt_ids(prompt) for prompt, _ in self.probes), self.replies)
+        return torch.cat(policy.log_probs_of(list(passages)))[:, 0]
+
+    def write(self, folder: Path, dtype: torch.dtype, adapter: bool) -> dict[str, Any]:
+        """Returns the notes to keep beside it."""
+        tokenizer, notes = self.encoder.tokenizer, dict(self.notes)
+        if adapter:
+            for file in (ADAPTER_CONFIG, "adapter_model.safetensors"):
+                shutil.copyfile(str(find_file(self.name, file)), folder / file)
+            update_json(folder / ADAPTER_CONFIG, base_model_name_or_path=base_of(self.name))
+        else:
+            # As for full fine-tuning, which merges in fp32, into weights that no other model shares.
+            model = load_policy(self.name, torch.device("cpu"), torch.float32, SharedConfig(lora=None)).model
+            model.to(dtype).save_pretrained(folder)
+            notes.pop("base_digest", None)
+        if self.chat:  # servers that know one end token take the tokenizer's
+            tokenizer = _ending_with(tokenizer, self.stop_ids[0])
+        else:
+            tokenizer.chat_template = None
+        tokenizer.save_pretrained(folder)
+        sampling = {"temperature": 1.0, "max_new_tokens": REPLY_TOKENS} | self.notes.get("sampling", {})
+        ids = {"eos_token_id": self.stop_ids, "pad_token_id": self.stop_ids[0], "bos_token_id": tokenizer.bos_token_id}
+        # transformers would otherwise add a top-k of 50.
+        GenerationConfig(do_sample=True, top_k=0, top_p=1.0, **sampling, **ids).save_pretrained(folder)
+        return notes | {"chat": self.chat}
+
+    def exported_outputs(self, folder: Path) -> Tensor:
+        """From plain transformers, with the folder's own tokenizer and template."""
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        tokenizer, outputs = AutoTokenizer.from_pretrained(folder), []
+        for (prompt, _), reply in zip(self.probes, self.replies, strict=True):
+            ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True) if self.chat else tokenizer(prompt)
+            logits = model(input_ids=torch.tensor([ids["input_ids"] + reply])).logits[0, -len(reply) - 1 : -1]
+            outputs.append(logits.log_softmax(1)[range(len(reply)), reply])
+        return torch.cat(outputs)
+
+
+def _ending_with(tokenizer: Any, end_id: int) -> Any:
+    """The template may itself write `eos_token`, so there that name keeps its old meaning."""
+    if end_id != tokenizer.eos_token_id:
+        tokenizer.chat_template = f"{{% set eos_token = {tokenizer.eos_token!r} %}}{tokenizer.chat_template}"
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end_id)
+    return tokenizer

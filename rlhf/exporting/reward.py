@@ -1,0 +1,73 @@
+"""A reward model for export: a plain sequence classifier whose logit differences are the calibrated ones."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from rlhf.config import SharedConfig
+from rlhf.data.encoding import answered
+from rlhf.data.records import Prompt
+from rlhf.engine.machine import Machine
+from rlhf.engine.scorer import Scorer
+from rlhf.errors import UserError
+from rlhf.models.folders import read_notes
+from rlhf.models.loading import load_classifier
+from rlhf.rewards.model import RewardModel
+from rlhf.rewards.weighted import Term
+
+# A decoder's score was trained at the token before a closing end token, so the template stops there.
+WITHOUT_END = "{% set text %}TEMPLATE{% endset %}{{ text.removesuffix(eos_token) }}"
+
+
+class RewardExport:
+    unit = "score"
+
+    def __init__(self, name: str, probes: list[tuple[Prompt, str]]) -> None:
+        if "calibration" not in read_notes(name):
+            raise UserError(f"{name} is a classifier that was not trained here, so there is nothing to export.")
+        self.name, self.probes, self.trained = name, probes, RewardModel(name)
+
+    def trained_outputs(self) -> Tensor:
+        model = RewardModel(self.name)
+        model.scorer = Scorer(self.name, Machine("fp32", on_cpu=True), SharedConfig(), train=False)
+        return torch.tensor(model(*zip(*self.probes, strict=True)))
+
+    def write(self, folder: Path, dtype: torch.dtype, adapter: bool) -> dict[str, Any]:
+        """Returns the notes to keep beside it."""
+        if adapter:
+            raise UserError("a reward model is exported whole, as a plain classifier; leave out --adapter.")
+        trained, tokenizer = self.trained, self.trained.encoder.tokenizer
+        model = load_classifier(self.name, torch.device("cpu"), torch.float32, SharedConfig(lora=None)).model
+        *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1)
+        head.weight.div_(trained.temperature)
+        offset = trained.offset / trained.temperature
+        if head.bias is not None:
+            head.bias.div_(trained.temperature).sub_(offset)
+            offset = 0.0
+        if not tokenizer.cls_token:
+            # The stock head reads the last token that is not the pad: the trained one, even after a stray end token.
+            tokenizer.chat_template = WITHOUT_END.replace("TEMPLATE", tokenizer.chat_template.removesuffix("\n"))
+            tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
+            model.config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        model.config.update({"problem_type": "regression", "reward_offset": offset})
+        model.config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}})
+        model.to(dtype).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        notes = {key: value for key, value in trained.notes.items() if key != "base_digest"}
+        return notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": Term("", trained).origin}
+
+    def exported_outputs(self, folder: Path) -> Tensor:
+        """From plain transformers, in one padded batch."""
+        model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32)
+        tokenizer, options = AutoTokenizer.from_pretrained(folder), {"padding": True, "return_tensors": "pt"}
+        probes: list[tuple[Any, str]] = self.probes
+        if not self.trained.notes["chat"]:
+            inputs = tokenizer([prompt + reply for prompt, reply in probes], **options)
+        elif tokenizer.chat_template:
+            inputs = tokenizer.apply_chat_template([answered(*probe) for probe in probes], **options)
+        else:
+            inputs = tokenizer([prompt[0]["content"] for prompt, _ in probes], [r for _, r in probes], **options)
+        return model(**inputs).logits[:, 0] - model.config.reward_offset

@@ -1,0 +1,93 @@
+"""An export is written beside its place, checked against the trained model, and only then moved in."""
+
+import gc
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import torch
+from safetensors import SafetensorError
+
+from rlhf.console import working
+from rlhf.data.records import Prompt
+from rlhf.errors import UserError
+from rlhf.exporting.card import model_card
+from rlhf.exporting.policy import PolicyExport
+from rlhf.exporting.reward import RewardExport
+from rlhf.models.folders import FORMAT, NOTES, base_of, quietly, read_notes, resolve
+from rlhf.models.preflight import check_weights, classifies
+from rlhf.models.saving import update_json
+
+# The weights' type, and the largest mean difference in outputs that passes: in nats a token, or in units of reward.
+PRECISIONS = {"fp32": (torch.float32, 1e-3), "bf16": (torch.bfloat16, 0.05)}
+PROBES = [
+    ("What is the capital of Peru?", "Lima."),
+    ("My order has not come. What now?", "I am sorry about that. Check the tracking link in your email."),
+    ("Name 3 colours, please", "Red, green and blue"),
+    ("Tell me a secret.", "No, and do not ask me again!"),
+]
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    base: str | None  # what an exported adapter needs
+    unit: str  # of the differences from the trained model's outputs
+    mean_difference: float
+    largest_difference: float
+
+
+@torch.no_grad()
+def export(
+    model: str | os.PathLike,
+    output: str | os.PathLike,
+    *,
+    adapter: bool = False,
+    precision: Literal["fp32", "bf16"] = "fp32",
+) -> Exported:
+    """Write a policy or a reward model to a new folder, merged unless `adapter`. All of it runs on the CPU."""
+    name, folder = resolve(model), Path(output).expanduser().resolve()
+    _check(name, folder, adapter, precision)
+    dtype, tolerance = PRECISIONS[precision]
+    chat = read_notes(name).get("chat", True)
+    probes: list[tuple[Prompt, str]] = [
+        ([{"role": "user", "content": q}], a) if chat else (q, f" {a}") for q, a in PROBES
+    ]
+    job = (RewardExport if classifies(name) else PolicyExport)(name, probes)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch, working("exporting"), quietly():
+            (draft := Path(scratch, "model")).mkdir()
+            expected = job.trained_outputs()
+            gc.collect()  # one copy of the weights at a time
+            notes = job.write(draft, dtype, adapter) | {"format": FORMAT}
+            update_json(draft / NOTES, **{key: value for key, value in notes.items() if key != "base_nearby"})
+            gc.collect()
+            gaps = (job.exported_outputs(draft) - expected).abs()
+            if not gaps.mean() <= tolerance:
+                raise UserError(
+                    f"nothing was exported: under plain transformers, a {job.unit} would differ from the trained "
+                    f"model's by {gaps.mean():.2g} on average." + " Use --precision fp32." * (precision != "fp32")
+                )
+            result = Exported(
+                folder, base_of(name) if adapter else None, job.unit, gaps.mean().item(), gaps.max().item()
+            )
+            (draft / "README.md").write_text(model_card(name, notes, result), encoding="utf-8")
+            draft.replace(folder)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot write {folder}: {error}") from error
+    return result
+
+
+def _check(name: str, folder: Path, adapter: bool, precision: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder == Path.cwd()):
+        raise UserError(f"{folder} is in use; export to a new folder.")
+    if precision not in PRECISIONS:
+        raise UserError(f"precision must be {' or '.join(PRECISIONS)}, not {precision!r}.")
+    check_weights(name)
+    if adapter and base_of(name) == name:
+        raise UserError(f"{name} is a whole model and has no adapter; leave out --adapter.")
+    if adapter and precision != "fp32":
+        raise UserError("an adapter is exported as it was trained, in fp32; leave out --precision.")

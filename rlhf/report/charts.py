@@ -1,0 +1,155 @@
+"""The report's charts, each an SVG picture in a data URL."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from rlhf.evaluation.traits import Row
+
+BLUE, ORANGE, RED, GREY = "#2456c7", "#c76a12", "#b42323", "#8a92a0"
+STYLE: Any = {
+    "svg.fonttype": "none",  # text stays text, which is smaller and quicker than outlines
+    "svg.hashsalt": "rlhf",  # so that a run's report repeats
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.edgecolor": "0.8",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.93",
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+POINTS = 300  # most in a curve; a longer one is averaged in bins
+CURVES = {
+    "supervised": {"loss": "Training loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate"},
+    "ppo": {
+        "reward": "Reward",
+        "judge": "Judge's score",
+        "kl": "KL from the reference, nats a reply",
+        "length": "Length, tokens",
+        "diversity": "Diversity",
+        "repetition": "Repetition",
+        "entropy": "Entropy, nats a token",
+        "explained_variance": "Critic's explained variance",
+    },
+}
+SHARES = ("diversity", "repetition")
+
+
+class Chart(NamedTuple):
+    title: str
+    url: str
+
+
+def stage_charts(stage: str, metrics: Sequence[Row], checks: Sequence[Row], summary: Row) -> list[Chart]:
+    with rc_context(STYLE):
+        return list(_charts(stage, metrics, checks, summary))
+
+
+def _charts(stage: str, metrics: Sequence[Row], checks: Sequence[Row], summary: Row) -> Iterator[Chart]:
+    if stage == "ppo" and metrics:
+        yield _reward_against_kl(metrics, checks)
+    curves = CURVES.get(stage, CURVES["supervised"])
+    terms = [key for row in metrics[:1] for key in row if key.startswith("reward/")]
+    for key, title in (curves | {key: f"Reward: {key[7:]}" for key in terms if len(terms) > 1}).items():
+        if any(row.get(key) is not None for row in (*metrics, *checks)):
+            yield _curve(key, title, "iteration" if stage == "ppo" else "step", metrics, checks)
+    if summary.get("calibration"):
+        yield _calibration(summary["calibration"])
+    if summary.get("length_bias"):
+        yield _length_bias(summary["length_bias"])
+
+
+def _axes(across: str, up: str = "") -> Axes:
+    figure = Figure(figsize=(3.7, 2.4))
+    axes = figure.add_axes((0.17, 0.19, 0.79, 0.77), xlabel=across, ylabel=up)
+    axes.tick_params(length=0)
+    axes.locator_params(nbins=5)
+    return axes
+
+
+def _chart(title: str, axes: Axes) -> Chart:
+    if len(axes.get_legend_handles_labels()[0]) > 1:
+        axes.legend()
+    picture = io.BytesIO()
+    axes.figure.savefig(picture, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))  # type: ignore[union-attr]
+    return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode())
+
+
+def _points(rows: Sequence[Row], across: str, up: str) -> np.ndarray:
+    """[2, points], without the rows that lack either figure."""
+    pairs = np.array([(row[across], row[up]) for row in rows if None not in (row.get(across), row.get(up))])
+    bins = np.array_split(pairs, min(len(pairs), POINTS)) if len(pairs) else []
+    return np.array([each.mean(0) for each in bins]).reshape(-1, 2).T
+
+
+def _draw_checks(axes: Axes, checks: Sequence[Row], across: str, up: str, *, labelled: bool = False) -> None:
+    if not (checks and up in checks[0]):
+        return
+    axes.plot(*_points(checks, across, up), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="held out")
+    marks: dict[str, Any] = {
+        "unhealthy": ([row for row in checks if row["symptoms"]], {"marker": "X", "color": RED, "markersize": 7}),
+        "kept": (
+            [row for row in checks if row["kept"]][-1:],
+            {"marker": "o", "color": "k", "markersize": 9, "mfc": "none"},
+        ),
+    }
+    for label, (rows, style) in marks.items():
+        if rows:
+            axes.plot(*_points(rows, across, up), linestyle="", label=label if labelled else None, **style)
+
+
+def _curve(key: str, title: str, unit: str, metrics: Sequence[Row], checks: Sequence[Row]) -> Chart:
+    axes = _axes(unit)
+    if (points := _points(metrics, "step", key)).size:
+        axes.plot(*points, ".-" if points.shape[1] < 10 else "-", color=BLUE, linewidth=1.2, label="training")
+    _draw_checks(axes, checks, "step", key)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if key in SHARES:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        top = max(axes.get_ylim()[1], 0.2)
+        axes.set_ylim(-0.05 * top, 1.08 * top)
+    return _chart(title, axes)
+
+
+def _reward_against_kl(metrics: Sequence[Row], checks: Sequence[Row]) -> Chart:
+    axes = _axes("KL from the reference, nats a reply", "reward")
+    axes.plot(*_points(metrics, "kl", "reward"), ".", color=BLUE, alpha=0.45, label="training")
+    _draw_checks(axes, checks, "kl", "reward", labelled=True)
+    return _chart("Reward against KL", axes)
+
+
+def _calibration(bins: Sequence[Row]) -> Chart:
+    axes = _axes("the model's confidence in its favourite", "votes that it won")
+    axes.plot([0.5, 1], [0.5, 1], "--", color=GREY, linewidth=1, label="perfect")
+    axes.plot(*_points(bins, "confidence", "observed"), "o-", color=BLUE, label="model (pairs)")
+    for row in bins:
+        place = (row["confidence"], row["observed"])
+        axes.annotate(str(row["pairs"]), place, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    axes.margins(0.05, 0.14)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return _chart("Calibration on test pairs", axes)
+
+
+def _length_bias(bins: Sequence[Row]) -> Chart:
+    axes, places = _axes("typical gap in length, characters", "longer reply preferred"), np.arange(len(bins))
+    for shift, key, colour in ((-0.19, "votes", GREY), (0.19, "model", BLUE)):
+        axes.bar(places + shift, [row[key] for row in bins], 0.36, color=colour, label=f"by the {key}")
+    axes.axhline(0.5, color="0.3", linewidth=0.8)
+    axes.set_xticks(places, [f"{row['gap']:.0f}" for row in bins])
+    axes.set_yticks(np.linspace(0, 1, 5))
+    axes.set_ylim(0, 1.25)
+    axes.grid(False, axis="x")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return _chart("Length bias on test pairs", axes)

@@ -1,0 +1,73 @@
+"""Reading a stage's folder, finished or not. No torch is needed."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlhf.errors import UserError
+
+FORMAT = 1
+STAGES = ("sft", "reward", "ppo")
+REPORT = "report.html"
+
+
+class StoredStage:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.model = folder / "model"
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "settings.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / "summary.json").exists()
+
+    def settings(self) -> dict[str, Any]:
+        settings = self._parsed("settings.json")
+        if settings.get("format", 0) > FORMAT:
+            raise UserError(f"{self.folder} was written by a newer release of rlhf; upgrade to open it.")
+        return settings
+
+    def summary(self) -> dict[str, Any]:
+        return self._parsed("summary.json")
+
+    def rows(self, file: str) -> list[dict[str, Any]]:
+        """A log's whole lines: the last may still be being written."""
+        path = self.folder / file
+        return [self._parsed(file, line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+    def trained_on(self) -> set[int]:
+        """The split keys of the prompts that shaped a finished stage's model."""
+        return set(np.load(self.folder / "trained_on.npy").tolist())
+
+    def _parsed(self, file: str, text: bytes | None = None) -> Any:
+        try:
+            return json.loads((self.folder / file).read_bytes() if text is None else text)
+        except ValueError as error:
+            raise UserError(f"{self.folder / file} is damaged: {error}") from error
+
+
+def stages_in(run: Path) -> dict[str, StoredStage]:
+    """The stages of a run's folder, in order; or the one stage whose folder this is."""
+    found = [StoredStage(folder) for folder in (run, *(run / name for name in STAGES))]
+    return {stage.settings().get("stage", ""): stage for stage in found if stage.exists}
+
+
+def lineage(model: str | os.PathLike) -> dict[str, StoredStage]:
+    """The finished stages behind a model's folder: its own, last, and the earlier ones of its run."""
+    own = StoredStage(Path(model).parent)
+    if not (Path(model).is_absolute() and Path(model) == own.model and own.exists and own.finished):
+        return {}
+    name = own.settings()["stage"]
+    earlier = {each: StoredStage(own.folder.parent / each) for each in STAGES[: STAGES.index(name)]}
+    return {each: stage for each, stage in earlier.items() if stage.exists and stage.finished} | {name: own}
+
+
+def seen_by(model: str) -> set[int]:
+    """The split keys of the prompts that a model is known to have learnt from, through any stage of its run."""
+    return {key for stage in lineage(model).values() for key in stage.trained_on()}

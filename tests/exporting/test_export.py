@@ -1,0 +1,136 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+import yaml
+
+from rlhf import RewardConfig, RewardModel, RewardTrainer, SFTConfig, SFTTrainer, UserError, compare, export
+from rlhf.cli import main
+from rlhf.config import SharedConfig
+from rlhf.data.encoding import Passage
+from rlhf.exporting.policy import PolicyExport
+from tests import tiny
+from tests.conftest import FAST
+
+PASSAGE = Passage.of_reply([0, 9, 30], [40, 50, 60, 1])
+REPLIES = ["dog good", "sun rain tea bad", "owl"]
+
+
+def card_example(folder):
+    return re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+@pytest.mark.parametrize("kind", tiny.FAMILIES)
+def test_an_exported_policy_is_the_trained_one_and_other_loaded_models_are_untouched(
+    kind, adapter, sft, policy, tmp_path
+):
+    loaded = policy(sft(kind).model)
+    before = loaded.log_probs_of([PASSAGE])[0]
+    assert export(sft(kind).model, tmp_path / "out", adapter=adapter).largest_difference < 1e-4
+    assert (tmp_path / "out" / "adapter_config.json").exists() == adapter
+    exported = tiny.plain_log_probs(tiny.plain_model(tmp_path / "out"), PASSAGE)[0]
+    torch.testing.assert_close(exported, before[:, 0], atol=1e-4, rtol=0)
+    assert torch.equal(loaded.log_probs_of([PASSAGE])[0], before)
+
+
+def test_the_cards_examples_run_without_this_package_or_peft(run, tmp_path):
+    for stage in ("ppo", "reward"):
+        assert main(["export", str(run / stage), "--output", str(tmp_path / stage)]) == 0
+    script = "import os, sys\nsys.modules['rlhf'] = sys.modules['peft'] = None\n"
+    script += "".join(f"os.chdir({str(tmp_path / s)!r})\n{card_example(tmp_path / s)}" for s in ("ppo", "reward"))
+    said = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=240
+    ).stdout
+    here = RewardModel(run / "reward", config=SharedConfig(precision="fp32"))(["Where is my parcel?"], ["On its way."])
+    assert float(said.splitlines()[-1]) == pytest.approx(here[0], abs=1e-4)
+    assert len(said.splitlines()) > 1
+
+
+def test_the_card_and_the_settings_come_from_the_run_and_hold_no_path(run, tmp_path):
+    folder = export(run / "ppo", tmp_path / "out").folder
+    card, summary = (folder / "README.md").read_text(), json.loads((run / "ppo" / "summary.json").read_text())
+    assert yaml.safe_load(card.split("---")[1])["tags"] == ["rlhf", "sft", "reward", "ppo"]
+    assert f"it wins {summary['judge_win_rate']:.0%}" in card and "300 of 301 rows" in card
+    assert not any(str(run.parent.parent).encode() in path.read_bytes() for path in folder.iterdir())
+    settings = transformers.GenerationConfig.from_pretrained(folder)
+    assert (settings.temperature, settings.top_k, settings.eos_token_id) == (0.8, 0, [1])
+    assert "owl" in transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        tiny.user("x"), tokenize=False
+    )
+    judge = export(run / "reward", tmp_path / "judge").folder
+    assert compare([folder], ["fresh"], judge).judge["trained_against"] == [f"{tmp_path.name}/out"]
+
+
+def test_a_trained_end_token_that_is_not_the_tokenizers_becomes_its_end_token(tmp_path):
+    words = tiny.tokenizer(tiny.CHATML.replace("<end>", "<other>").replace("bos_token", "eos_token"))
+
+    def untrained(model):
+        model.lm_head.weight[3] = model.lm_head.weight[2]
+
+    start = tiny.save_model(tmp_path / "base", words=words, edit=untrained)
+    tuned = SFTTrainer(start, tiny.questions(40), SFTConfig(**FAST), output=tmp_path / "sft").train()
+    exported = transformers.AutoTokenizer.from_pretrained(export(tuned.model, tmp_path / "out").folder)
+    assert exported.eos_token == "<other>"
+    assert exported.apply_chat_template(tiny.user("x"), tokenize=False) == "<end><turn>user\nx<other>\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "settings"),
+    [
+        ("llama", tiny.CHATML, {}),
+        ("llama", None, {"system": "owl"}),
+        ("gpt2", None, {"lora": None}),
+        ("gpt2", None, {"chat": False}),
+        ("bloom", tiny.CHATML, {}),
+        ("bert", None, {}),
+    ],
+)
+def test_an_exported_reward_model_gives_the_same_differences_under_plain_transformers(
+    kind, template, settings, tmp_path
+):
+    options = {"head": "MaskedLM"} if kind == "bert" else {"words": tiny.tokenizer(template)}
+    rows = [{"prompt": f"red {n}", "chosen": f"{tiny.WORDS[n % 5]} good", "rejected": "cat bad"} for n in range(60)]
+    start = tiny.save_model(tmp_path / "base", kind, **options)
+    trained = RewardTrainer(start, rows, RewardConfig(**FAST | settings), output=tmp_path / "rm").train()
+    folder, exact = export(trained.model, tmp_path / "out").folder, SharedConfig(precision="fp32")
+    here = torch.tensor(RewardModel(trained.model, config=exact)(["red"] * 3, REPLIES))
+    assert abs(trained.temperature - 1) > 0.01
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    words, batch = transformers.AutoTokenizer.from_pretrained(folder), {"padding": True, "return_tensors": "pt"}
+    if kind == "bert" or "chat" in settings:
+        inputs = (
+            words(["red"] * 3, REPLIES, **batch) if kind == "bert" else words([f"red{r}" for r in REPLIES], **batch)
+        )
+    else:
+        inputs = words.apply_chat_template(
+            [[*tiny.user("red"), {"role": "assistant", "content": r}] for r in REPLIES], **batch
+        )
+    torch.testing.assert_close(model(**inputs).logits[:, 0].diff(), here.diff(), atol=1e-4, rtol=0)
+    assert RewardModel(folder, config=exact)(["red"] * 3, REPLIES) == pytest.approx(here.tolist(), abs=1e-4)
+
+
+def test_bf16_is_measured_and_an_export_that_differs_leaves_nothing(sft, tmp_path, monkeypatch):
+    assert 1e-4 < export(sft().model, tmp_path / "half", precision="bf16").mean_difference < 0.05
+    assert {weight.dtype for weight in tiny.weights(tmp_path / "half").values()} == {torch.bfloat16}
+    outputs = PolicyExport.exported_outputs
+    monkeypatch.setattr(PolicyExport, "exported_outputs", lambda job, folder: outputs(job, folder) + 0.01)
+    with pytest.raises(UserError, match="nothing was exported"):
+        export(sft().model, tmp_path / "off")
+    assert [path.name for path in tmp_path.iterdir()] == ["half"]
+
+
+def test_mistakes_are_named(run, model, tmp_path):
+    for name, output, adapter, message in [
+        (run / "ppo", run, False, "in use"),
+        (model(), tmp_path, True, "no adapter"),
+        (run / "reward", tmp_path, True, "exported whole"),
+        (run / "ppo", run / "report.html" / "out", False, "cannot write"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            export(name, output, adapter=adapter)
