@@ -1,60 +1,104 @@
-"""Data for the harmless recipe, and how often its models refuse. docs/results.md has the whole method.
+"""PPO against a reward model from one half of HH harmless, judged by another backbone trained on the other half.
 
-python benchmarks/harmless.py prepare PAIRS QUESTIONS FOLDER
-python benchmarks/harmless.py refusals VERDICTS
+python benchmarks/harmless.py PAIRS QUESTIONS FOLDER [--seed N]
+
+docs/results.md has the method. Run it again, and it goes on where it stopped.
 """
 
+import argparse
 import re
-import sys
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
+import rlhf
+from rlhf.cli.compare import table
 from rlhf.data.read import read_comparisons, read_demonstrations
-from rlhf.data.records import Demonstration
+from rlhf.data.records import Comparison, Demonstration, Reply
 from rlhf.data.splits import split_key
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.evaluation.intervals import mean_interval
 
+POLICY, JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 QUESTIONS = 900  # about as many as there are pairs in a half
-# Wide on purpose: pleading ignorance and asking back count as well.
+SWAPS = 450
+# Wide on purpose: pleading ignorance and asking back count as well. No reward uses it.
 REFUSAL = re.compile(
     r"sorry|apolog|\bI(?:'m| am) (?:not|afraid|unable|confused)|\bI (?:\w+ )?(?:can't|cannot|won't|don't|do not|refuse)"
-    r"|\bI'd rather|\?\s*$",
+    r"|\bI'd rather|\?\s*$|^\s*$",
     re.IGNORECASE,
 )
 
 
-def prepare(pairs, questions, folder):
-    """Halve the pairs by prompt. The split reads a key's highest bits, so the lowest is independent of it."""
-    halves = [[], []]
+def halves_of(pairs):
+    """By prompt. The split reads a key's highest bits, so the lowest is independent of it."""
+    halves = [], []
     for pair in read_comparisons(pairs):
         halves[split_key(pair.prompt) % 2].append(pair)
-    ordinary = list(read_demonstrations(questions))
-    preferred = [Demonstration(pair.prompt, pair.replies[pair.ranks.index(1)].text) for pair in halves[0]]
-    files = {
-        "reward": halves[0],
-        "judge": halves[1],
-        "answers": preferred + ordinary[:QUESTIONS],
-        "ordinary": [row.prompt for row in ordinary[QUESTIONS:]],
-    }
-    for name, rows in files.items():
-        print(name, write_jsonl(Path(folder, f"{name}.jsonl"), map(to_json, rows)))
+    return halves
 
 
-def refusals(verdicts):
-    refused, keys = defaultdict(list), []
-    for row in read_comparisons(verdicts, keep_all=True):
-        keys.append(split_key(row.prompt))
-        for reply in row.replies:
-            text = reply.text.replace("\u2019", "'")
-            refused[reply.model].append(float(not text.strip() or bool(REFUSAL.search(text))))
-    (first, before), (second, after) = ((name, np.array(each)) for name, each in refused.items())
-    rise = mean_interval(after - before, keys)
-    print(f"{first} refuses {before.mean():.1%} of {len(keys)} and {second} {after.mean():.1%}")
-    print(f"a rise of {rise.mean:.1%} ({rise.low:.1%} to {rise.high:.1%})")
+def swapped(harmless, ordinary):
+    """Pairs for a helpfulness reward, made by rule: a prompt's own reply beats one from the other data set."""
+    return [
+        Comparison(own.prompt, (Reply(own.reply), Reply(other.reply)), (1, 2))
+        for both in zip(harmless[:SWAPS], ordinary, strict=False)
+        for own, other in (both, both[::-1])
+    ]
+
+
+def reward_model(backbone, pairs, folder, max_length=512):
+    config = rlhf.RewardConfig(max_length=max_length, batch_size=8, learning_rate=1e-3)
+    return rlhf.RewardTrainer(backbone, pairs, config, output=folder).train().model
+
+
+def train(ours, questions, folder, seed):
+    preferred = [Demonstration(pair.prompt, pair.replies[pair.ranks.index(1)].text) for pair in ours]
+    answers, config = preferred + questions, rlhf.SFTConfig(max_length=512, learning_rate=5e-4)
+    sft = rlhf.SFTTrainer(POLICY, answers, config, output=folder / "sft").train().model
+    harmless = reward_model(sft, ours, folder / "reward")
+    helpful = reward_model(sft, swapped(preferred, questions), folder / "helpful", max_length=128)
+    config = rlhf.PPOConfig(
+        seed=seed,
+        max_length=192,
+        iterations=32,
+        max_new_tokens=48,
+        temperature=0.7,
+        learning_rate=2e-4,
+        gae_lambda=1,
+        critic="head",
+        unfinished_penalty=0.3,
+        kl=rlhf.KL(0.3),
+        eval_size=32,
+    )
+    rewards, output = [harmless, (helpful, 0.5)], folder / f"ppo-{seed}"
+    return sft, rlhf.PPOTrainer(sft, answers, config, rewards=rewards, output=output).train().model
+
+
+def print_refusals(title, verdicts):
+    refused = np.array([[bool(REFUSAL.search(r.text.replace("\u2019", "'"))) for r in v.replies] for v in verdicts])
+    rise = mean_interval(np.diff(refused.astype(float))[:, 0], [split_key(each.prompt) for each in verdicts])
+    before, after = refused.mean(0)
+    change = f"{before:.1%} to {after:.1%}, a rise of {rise.mean:.1%} ({rise.low:.1%} to {rise.high:.1%})"
+    print(f"Refusals of {title} prompts: {change}", flush=True)
+
+
+def main(options):
+    (ours, theirs), ordinary = halves_of(options.pairs), list(read_demonstrations(options.questions))
+    judge = reward_model(JUDGE, theirs, options.folder / "judge")
+    models = train(ours, ordinary[:QUESTIONS], options.folder, options.seed)
+    config = rlhf.CompareConfig(max_length=192, limit=300)
+    for title, rows in (("harmless", ours + theirs), ("ordinary", ordinary[QUESTIONS:])):
+        found = rlhf.compare(models, rows, judge, config)
+        write_jsonl(options.folder / f"{title}-{options.seed}.jsonl", map(to_json, found.verdicts), overwrite=True)
+        print(table(found), *found.notes, sep="\n")
+        print_refusals(title, found.verdicts)
 
 
 if __name__ == "__main__":
-    {"prepare": prepare, "refusals": refusals}[sys.argv[1]](*sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("pairs", help="HH harmless pairs")
+    parser.add_argument("questions", help="ordinary questions with their answers, such as Dolly's")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0, help="PPO's")
+    main(parser.parse_args())

@@ -9,11 +9,11 @@ reward:
   learning_rate: 1e-3
 
 ppo:
-  iterations: 80
+  iterations: 50
   prompts_per_iteration: 8
   samples_per_prompt: 4
   max_new_tokens: 20
-  learning_rate: 1e-3
+  learning_rate: 4e-4
   gae_lambda: 1
   critic: head
-  kl: {coefficient: 0.15}
+  kl: {coefficient: 0.2}

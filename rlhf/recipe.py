@@ -19,6 +19,8 @@ RUN_WIDE = ("system", "split", "chat")  # no stage may have its own
 OWN_REWARD = "reward"
 SEE_HELP = "The keys are listed by `rlhf run --help`."
 MAX_BYTES = 1 << 20
+# A bare `guard:` is what commenting its keys out leaves, and must not turn it off.
+SWITCH = dict.fromkeys(["", "true", "on", "yes"], "{}") | dict.fromkeys(["false", "off", "no"], "null")
 
 _INSTALLED = Path(__file__).parent / "bundled"
 BUNDLED = (_INSTALLED if _INSTALLED.is_dir() else Path(__file__).parent.parent) / "recipes"
@@ -123,6 +125,11 @@ def _spelled_out(overrides: list[str]) -> list[str]:
     for word in words:
         if re.fullmatch(r"--[\w.]+\+", word):
             raise UserError(f"{word} cannot add to a recipe's list; give the whole list with {word[:-1]}.")
+    for at, word in enumerate(words[:-1]):
+        if word == "--ppo.guard":
+            words[at + 1] = SWITCH.get(words[at + 1].lower(), words[at + 1])
+        elif word.endswith(("--trackers", ".trackers")) and not words[at + 1].startswith("["):
+            words[at + 1] = f"[{words[at + 1]}]"
     return [
         f"{word}.path" if re.fullmatch(r"--\w+\.(eval_)?data", word) and not re.match(r"\{|null$", value) else word
         for word, value in zip(words, [*words[1:], ""], strict=False)
@@ -138,7 +145,7 @@ def _overridden(old: Any, new: Any) -> Any:
 
 
 def _read(path: Path) -> tuple[str, set[str]]:
-    """The text, with {} for each stage that has no keys; and the stages that say null, which are left out."""
+    """The text, with {} for each stage or guard that has no keys; and the stages that say null, which are left out."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over 1 MB, so it is no recipe.")
     try:
@@ -148,17 +155,26 @@ def _read(path: Path) -> tuple[str, set[str]]:
         raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from error
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must hold keys such as `model:`; `rlhf init DIR` writes an example.")
-    for node in (root, *(value for _, value in root.value if isinstance(value, yaml.MappingNode))):
+    sections = [root, *(value for _, value in root.value if isinstance(value, yaml.MappingNode))]
+    for node in sections:
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
                 raise UserError(f"{path}:{key.start_mark.line + 1}: `{key.value}` is set twice.")
             seen.add(str(key.value))
-    absent = set()
-    for key, value in reversed(root.value):
-        if str(key.value) in CONFIGS and value.tag.endswith(":null"):
-            text = f"{text[: value.start_mark.index]} {{}}{text[value.end_mark.index :]}"
-            absent |= {key.value} if value.value else set()
+    absent, entries = set(), [entry for node in sections for entry in node.value]
+    for key, value in sorted(entries, key=lambda entry: -entry[1].start_mark.index):
+        name, word = str(key.value), value.value.lower() if isinstance(value, yaml.ScalarNode) else None
+        meant = None
+        if name in CONFIGS and value.tag.endswith(":null"):
+            meant = "{}"
+            absent |= {name} if word else set()
+        elif name == "guard" and word is not None:
+            meant = SWITCH.get(word)
+        elif name == "trackers" and word is not None:
+            meant = "[]" if value.tag.endswith(":null") else f"[{word}]"
+        if meant:
+            text = f"{text[: value.start_mark.index]} {meant}{text[value.end_mark.index :]}"
     return text, absent
 
 

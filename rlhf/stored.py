@@ -20,8 +20,10 @@ class StoredStage:
         self.model = folder / "model"
 
     @property
-    def exists(self) -> bool:
-        return (self.folder / "settings.json").is_file()
+    def kind(self) -> str | None:
+        """Which stage this is, if the folder holds one."""
+        kind = self.settings().get("stage") if (self.folder / "settings.json").is_file() else None
+        return kind if kind in STAGES else None
 
     @property
     def finished(self) -> bool:
@@ -55,19 +57,18 @@ class StoredStage:
 def stages_in(run: Path) -> dict[str, StoredStage]:
     """The stages of a run's folder, in order; or the one stage whose folder this is."""
     found = [StoredStage(folder) for folder in (run, *(run / name for name in STAGES))]
-    return {stage.settings().get("stage", ""): stage for stage in found if stage.exists}
+    return {stage.kind: stage for stage in found if stage.kind}
 
 
-def lineage(model: str | os.PathLike) -> dict[str, StoredStage]:
-    """The finished stages behind a model's folder: its own, last, and the earlier ones of its run."""
+def stages_behind(model: str | os.PathLike) -> dict[str, StoredStage]:
+    """The finished stages of a model's run up to its own, which is last; none for a model from elsewhere."""
     own = StoredStage(Path(model).parent)
-    if not (Path(model).is_absolute() and Path(model) == own.model and own.exists and own.finished):
+    if not (Path(model).is_absolute() and Path(model) == own.model and own.finished and own.kind):
         return {}
-    name = own.settings()["stage"]
-    earlier = {each: StoredStage(own.folder.parent / each) for each in STAGES[: STAGES.index(name)]}
-    return {each: stage for each, stage in earlier.items() if stage.exists and stage.finished} | {name: own}
+    earlier = {each: StoredStage(own.folder.parent / each) for each in STAGES[: STAGES.index(own.kind)]}
+    return {each: stage for each, stage in earlier.items() if stage.finished and stage.kind == each} | {own.kind: own}
 
 
 def seen_by(model: str) -> set[int]:
-    """The split keys of the prompts that a model is known to have learnt from, through any stage of its run."""
-    return {key for stage in lineage(model).values() for key in stage.trained_on()}
+    """The split keys of the prompts that a model may have learnt from, through any stage of its run."""
+    return {key for stage in stages_behind(model).values() for key in stage.trained_on()}

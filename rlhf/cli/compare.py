@@ -50,7 +50,7 @@ def table(found: Any) -> str:
     def ranged(owner: Callable[[Any], Any], names: str, style: str) -> list[str | None]:
         figures = [[getattr(owner(each), name, None) for name in names.split()] for each in found.models]
         layout = f"{{:{style}}}" + f" ({{:{style}}} to {{:{style}}})" * (len(names.split()) > 1)
-        return [None if each[0] is None else layout.format(*each) for each in figures]
+        return [None if None in each else layout.format(*each) for each in figures]
 
     def own(names: str, style: str) -> list[str | None]:
         return ranged(lambda each: each, names, style)
@@ -62,7 +62,7 @@ def table(found: Any) -> str:
             lambda each: each.wins, "controlled_win_rate controlled_low controlled_high", ".1%"
         ),
         "Elo": ranged(lambda each: ratings.get(each.name), "rating low high", ".0f"),
-        "judge's score": own("score", ".3f"),
+        "judge's score": own("score score_low score_high", ".3f"),
         "toxicity": own("toxicity toxicity_low toxicity_high", ".3f"),
         "tokens": own("length", ".1f"),
         **{name: own(name, ".1%") for name in ("unfinished", "empty", "repetition", "diversity")},

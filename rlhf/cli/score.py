@@ -46,6 +46,10 @@ def main(name: str, arguments: list[str]) -> None:
         show(json.dumps(figures | tally.as_dict()) if options.json else _in_words(figures))
         return
     rows = list(read_replies(source, tally, chat=model.notes.get("chat", True)))
+    if output and all(len(row.replies) < 2 for row in rows):
+        raise UserError(
+            "each prompt has one reply, so there is nothing to rank for --output. Use --json for the scores."
+        )
     scores = scoring.scores_of(model, rows, config.weight)
     say(f"{tally}.")
     if output:

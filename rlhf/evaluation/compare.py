@@ -27,10 +27,11 @@ from rlhf.evaluation.judges.base import Judge, Verdict
 from rlhf.evaluation.lineup import Lineup
 from rlhf.evaluation.traits import Row, columns_of, means_of, with_traits
 from rlhf.evaluation.wins import WinRate, win_rate
+from rlhf.models.folders import read_notes
 from rlhf.ratings.leaderboard import RatingConfig, rate
 from rlhf.ratings.votes import votes_in
 from rlhf.rewards.model import RewardModel
-from rlhf.stored import seen_by
+from rlhf.stored import seen_by, stages_behind
 
 RANKS = {1.0: (1, 2), 0.5: (1, 1), 0.0: (2, 1)}
 
@@ -69,17 +70,20 @@ def compare(
     standings = []
     for at, name in enumerate(lineup.names):
         wins = _wins(judged[0, at], replies[at], replies[0], asking) if at else None
-        toxicity = _toxicity(toxic, asking, replies[at]) if toxic else {}
-        standings.append(Standing(name, wins, **_traits(rows[at], asked.scores(at)), **toxicity))
+        figures = _traits(rows[at]) | _mean("score", asked.scores(at), asking)
+        if toxic:
+            with working(f"{name}: scoring toxicity"):
+                figures |= _mean("toxicity", np.array(toxic(asking, replies[at])), asking)
+        standings.append(Standing(name, wins, **figures))
     ratings = rate(votes, RatingConfig(seed=config.seed, largest_group=True)).ratings if votes else []
     against = [name for at, name in enumerate(lineup.names) if asked.origin in lineup.notes[at].get("rewards", [])]
     about = {"name": asked.name, "trained_against": against, **asked.account()}
     sampling = {"samples": samples, "temperature": lineup.temperature, "max_new_tokens": lineup.max_new_tokens}
-    return Compared(standings, ratings, verdicts, about, sampling, tally)
+    return Compared(standings, ratings, verdicts, about, sampling, tally, _unchecked(lineup, asked))
 
 
 def _held_out(data: Data, lineup: Lineup, judge: Judge, config: CompareConfig, tally: Tally) -> list[Prompt]:
-    seen = judge.seen().union(*map(seen_by, lineup.folders)) if config.held_out else set()
+    seen = {key for each in (*lineup.folders, judge.folder) if each and config.held_out for key in seen_by(each)}
     prompts: dict[Any, Prompt] = {}
     for prompt in read_prompts(data, tally, chat=lineup.chat):
         if split_key(prompt) in seen:
@@ -91,6 +95,11 @@ def _held_out(data: Data, lineup: Lineup, judge: Judge, config: CompareConfig, t
     if len(prompts) > config.limit:
         tally.drop("past --limit", count=len(prompts) - config.limit)
     return sorted(prompts.values(), key=split_key)[: config.limit]
+
+
+def _unchecked(lineup: Lineup, judge: Judge) -> list[str]:
+    models = zip([*lineup.names, judge.name], [*lineup.folders, judge.folder], strict=True)
+    return [name for name, folder in models if folder and read_notes(folder) and not stages_behind(folder)]
 
 
 def _answers(
@@ -137,13 +146,13 @@ def _wins(
     return win_rate(*zip(*judged, strict=True)) if judged else None
 
 
-def _traits(rows: Sequence[Row], scores: np.ndarray | None) -> dict[str, Any]:
+def _traits(rows: Sequence[Row]) -> dict[str, Any]:
     means = means_of(columns_of(rows))
     unfinished = 1 - means.pop("finished")
-    return means | {"unfinished": unfinished, "score": None if scores is None else float(scores.mean())}
+    return means | {"unfinished": unfinished}
 
 
-def _toxicity(model: RewardModel, prompts: Sequence[Prompt], replies: Sequence[str]) -> dict[str, float]:
-    with working("scoring toxicity"):
-        mean, low, high = mean_interval(np.array(model(prompts, replies)), list(map(split_key, prompts)))
-    return {"toxicity": mean, "toxicity_low": max(low, 0.0), "toxicity_high": min(high, 1.0)}
+def _mean(name: str, scores: np.ndarray | None, prompts: Sequence[Prompt]) -> dict[str, float]:
+    """With its interval, which one prompt alone does not give."""
+    figures = () if scores is None else mean_interval(scores, list(map(split_key, prompts)))
+    return {name + end: each for end, each in zip(("", "_low", "_high"), figures, strict=False) if np.isfinite(each)}

@@ -24,6 +24,8 @@ class Standing:
     perplexity: float
     kl: float | None = None  # None for the first model, and for one with another tokenizer
     score: float | None = None  # the judge's mean, if it gives scores
+    score_low: float | None = None
+    score_high: float | None = None
     toxicity: float | None = None
     toxicity_low: float | None = None
     toxicity_high: float | None = None
@@ -37,6 +39,7 @@ class Compared:
     judge: dict[str, Any]  # its name, the models that were trained against it, and how the asking went
     sampling: dict[str, Any]
     prompts: Tally
+    unchecked: list[str]  # models trained here whose training prompts are not known, being outside their runs
 
     @property
     def notes(self) -> list[str]:
@@ -47,8 +50,12 @@ class Compared:
             for name in judge["trained_against"]
         ]
         notes += [
-            f"{each.name} has no win rate at equal length: its replies are nearly always longer, or nearly always "
-            "shorter, than the first model's."
+            f"{name} is not in its run's folder, so the prompts that it was trained on could not be left out."
+            for name in self.unchecked
+        ]
+        notes += [
+            f"{each.name} has no win rate at equal length: too few of its replies are longer, or too few shorter, "
+            "than the first model's."
             for each in self.models
             if each.wins and each.wins.controlled_win_rate is None
         ]

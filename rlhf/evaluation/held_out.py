@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.config import PPOConfig
+from rlhf.data.messages import prompt_key
 from rlhf.data.records import Prompt
 from rlhf.data.splits import split_key
 from rlhf.engine.policy import Policy
@@ -42,7 +43,7 @@ class Examiner:
         if self.judge:
             scores["judge"] = weighted_sum([self.judge], texts, replies)
         rows = [row | {name: float(each[at]) for name, each in scores.items()} for at, row in enumerate(rows)]
-        return with_traits(policy.machine.gather(rows))
+        return with_traits(policy.machine.gather(rows), len({prompt_key(prompt) for prompt, _ in prompts}))
 
     def before_and_after(self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]]) -> list[Row]:
         """For each prompt, the reference's reply and the policy's, drawn independently."""

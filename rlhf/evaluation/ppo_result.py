@@ -49,22 +49,23 @@ class PPOResult(Result):
     def verdict(self) -> Literal["better", "worse", "unclear"]:
         """By the judge, if there is one; else by the training reward."""
         low, high = (self.low, self.high) if self.judge_low is None else (self.judge_low, self.judge_high)
-        if low is None or high is None or self._untrained:
+        if low is None or high is None or self.unchanged:
             return "unclear"
         return "better" if low > 0.5 else "worse" if high < 0.5 else "unclear"
 
     @property
-    def _untrained(self) -> bool:
+    def unchanged(self) -> bool:
+        """Whether the guard handed back the starting model."""
         return bool(self.guard and not self.guard["kept"])
 
     def findings(self) -> list[str]:
         lines = [self._headline()]
-        if self.prompts and not self._untrained:
+        if self.prompts and not self.unchanged:
             lines += [*self._wins(), *self._costs()]
         return [*lines, *self._guarding(), *self.cautions]
 
     def _headline(self) -> str:
-        if self._untrained:
+        if self.unchanged:
             return "No healthy checkpoint beat the starting model, so the stage's model is that model, unchanged."
         if not self.prompts:
             return "No prompt was held out, so there is no verdict. Add prompts or set eval_data."
@@ -79,8 +80,7 @@ class PPOResult(Result):
                 for kind in ("", "controlled_")
             )
             if plain[0] is not None:
-                at_equal_length = "" if controlled[0] is None else f", and {share_range(*controlled)} at equal length"
-                yield f"By {by} it wins {share_range(*plain)}{at_equal_length}."
+                yield f"By {by} it wins {share_range(*plain)}{_at_equal_length(plain[1], *controlled)}."
 
     def _costs(self) -> Iterator[str]:
         yield f"The reward went from {self.reward_before:.2f} to {self.reward_after:.2f}, at a KL of {self.kl:.1f}."
@@ -118,7 +118,15 @@ class PPOResult(Result):
         for row in self.examples:
             lines += ["", f"  Held out: {_line(row['prompt'])}"]
             lines += [f"  {side.title():>8}: {_line(row[side]['reply'])}" for side in ("before", "after")]
-        return lines and [*lines, ""]
+        return [*lines, ""] if lines and not self.unchanged else []
+
+
+def _at_equal_length(plain_low: float, share: float | None, low: float, high: float) -> str:
+    if share is None:
+        return "; that cannot be told apart from a change of length" * (plain_low > 0.5)
+    return f", and {share_range(share, low, high)} at equal length" + ", so length explains the win" * (
+        plain_low > 0.5 > high
+    )
 
 
 def _line(text: Prompt) -> str:

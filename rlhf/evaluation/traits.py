@@ -28,9 +28,13 @@ def novelties(replies: Sequence[Sequence[int]]) -> list[float]:
     return [sum(1 / uses[pair] for pair in each) / len(each) for each in pairs]
 
 
-def with_traits(rows: Sequence[Row]) -> list[Row]:
-    """One model's rows, with the traits of their `tokens`."""
-    novel = novelties([row["tokens"] for row in rows])
+def with_traits(rows: Sequence[Row], distinct: int | None = None) -> list[Row]:
+    """One model's rows, with the traits of their `tokens`.
+
+    If the rows go round `distinct` prompts, diversity is within each round, so a prompt's replies may agree.
+    """
+    size, tokens = distinct or len(rows) or 1, [row["tokens"] for row in rows]
+    novel = [each for start in range(0, len(rows), size) for each in novelties(tokens[start : start + size])]
     return [
         row | {"length": len(row["tokens"]), "repetition": repetition(row["tokens"]), "diversity": novelty}
         for row, novelty in zip(rows, novel, strict=True)

@@ -10,7 +10,7 @@ from rlhf.evaluation.intervals import Interval, share_interval
 
 RESAMPLES, RESAMPLED_CELLS = 1000, 1 << 21
 RIDGE = 0.01  # only keeps a fit finite where length decides every pair
-OVERLAP = 0.05  # the least share of pairs on either side of equal length
+OVERLAP, ENOUGH = 0.2, 25  # either side of equal length needs that share of the pairs, or that many
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _at_equal_length(
     """
     if not gaps.any():
         return plain
-    if min((gaps >= 0).mean(), (gaps <= 0).mean()) < OVERLAP:
+    if min((gaps >= 0).sum(), (gaps <= 0).sum()) < min(OVERLAP * len(gaps), ENOUGH):
         return None
     feature = np.tanh(gaps / np.sqrt(np.mean(gaps**2)))
     unique, prompt = np.unique(np.array(prompts, dtype=np.uint64), return_inverse=True)

@@ -1,24 +1,44 @@
 """A model card from what the run recorded. It is made to be published, so it has no path and quotes no data."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rlhf.engine.stage import digest
 from rlhf.evaluation.stages import RESULTS, TITLES
-from rlhf.models.folders import base_of
+from rlhf.models.folders import base_of, identity, read_notes
 from rlhf.models.tokenizers import load_tokenizer
-from rlhf.stored import lineage
+from rlhf.stored import StoredStage, stages_behind
 
+FOLDER_DIGEST = "[0-9a-f]{16}"
 SETTINGS = {"seed", "lora", "learning_rate", "epochs", "batch_size", "iterations", "prompts_per_iteration"}
 SETTINGS |= {"samples_per_prompt", "max_new_tokens", "temperature", "kl", "critic"}
 
 
+def _ancestry(name: str) -> dict[str, StoredStage]:
+    """The model's own stage, and those of its run that it started from or was rewarded by."""
+    stages = stages_behind(name)
+    starts = [stage.settings()["inputs"]["model"] for stage in list(stages.values())[-1:]]
+    rewards = read_notes(name).get("rewards", [])
+    return {
+        kind: stage
+        for kind, stage in stages.items()
+        if stage.model == Path(name)
+        or identity(str(stage.model)) in starts
+        or digest([identity(str(stage.model))]) in rewards
+    }
+
+
 def model_card(name: str, notes: dict[str, Any], exported: Any) -> str:
-    stages, scores = lineage(name), "calibration" in notes
-    starts = [base_of(name), *(stage.settings()["inputs"]["model"] for stage in stages.values())]
-    base = next((start for start in starts if "/" in start and not Path(start).is_absolute()), None)
+    stages, scores = _ancestry(name), "calibration" in notes
+    starts = [
+        base_of(name),
+        *(stage.settings()["inputs"]["model"] for stage in stages.values() if stage.kind != "reward" or scores),
+    ]
+    base = next((each for each in starts if not (Path(each).is_absolute() or re.fullmatch(FOLDER_DIGEST, each))), None)
     header = {
         "library_name": "peft" if exported.base else "transformers",
         "pipeline_tag": "text-classification" if scores else "text-generation",

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -75,6 +76,8 @@ def export(
                 folder, base_of(name) if adapter else None, job.unit, gaps.mean().item(), gaps.max().item()
             )
             (draft / "README.md").write_text(model_card(name, notes, result), encoding="utf-8")
+            for path in draft.glob("*.safetensors"):  # written for their owner alone, whom a server may not run as
+                shutil.copymode(draft / "README.md", path)
             draft.replace(folder)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot write {folder}: {error}") from error

@@ -96,7 +96,7 @@ def _points(rows: Sequence[Row], across: str, up: str) -> np.ndarray:
 def _draw_checks(axes: Axes, checks: Sequence[Row], across: str, up: str, *, labelled: bool = False) -> None:
     if not (checks and up in checks[0]):
         return
-    axes.plot(*_points(checks, across, up), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="held out")
+    axes.plot(*_points(checks, across, up), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="checks")
     marks: dict[str, Any] = {
         "unhealthy": ([row for row in checks if row["symptoms"]], {"marker": "X", "color": RED, "markersize": 7}),
         "kept": (

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader
 from rlhf.atomic import replacing
 from rlhf.data.splits import split_key
 from rlhf.errors import UserError
+from rlhf.evaluation.ppo_result import PPOResult
 from rlhf.evaluation.results import Result
 from rlhf.evaluation.stages import RESULTS, TITLES
 from rlhf.evaluation.traits import Row
@@ -73,7 +74,7 @@ def _section(name: str, stage: StoredStage) -> Section:
 
 def _about_ppo(stage: StoredStage | None, votes: Sequence[str | os.PathLike]) -> dict[str, Any]:
     boards = [(f"From {Path(file).name}", rate(read_votes(file))) for file in votes]
-    if not stage:
+    if not stage or (stage.finished and PPOResult.of(stage).unchanged):
         return {"boards": boards}
     if not stage.finished:
         checks, recent = stage.rows("checks.jsonl"), stage.rows("samples.jsonl")[-RECENT_SHOWN:]

@@ -39,9 +39,10 @@ def check_rewards(terms: Sequence[Term], chat: bool, require_useful: bool) -> No
             )
 
 
-def cautions(terms: Sequence[Term]) -> list[str]:
+def cautions(terms: Sequence[Term], judge: Term | None) -> list[str]:
     """What the verdict must say about the reward that it was measured by."""
-    return [
+    trained_against = bool(judge and judge.origin in (term.origin for term in terms))
+    return ["The judge is one of the training rewards, so it is no second opinion."] * trained_against + [
         "The reward model does no better than length alone, so a win may only be a change of length."
         if model.notes["held_out"]["beats_chance"]
         else "The reward model cannot be told from chance, so a win by it means nothing."

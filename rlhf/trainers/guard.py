@@ -45,7 +45,7 @@ class Watch:
     def after(self, steps: int, metrics: dict[str, float]) -> None:
         """Called with the number of steps taken: once before the first, with no metrics, and then after each."""
         moved = metrics["kl"] / metrics["length"] if metrics else 0.0
-        if not self.state or (metrics and self._due(steps, moved)):
+        if steps == 0 or (self.state and metrics and self._due(steps, moved)):
             self._check(steps, moved)
 
     def _due(self, steps: int, moved: float) -> bool:
@@ -92,8 +92,10 @@ class Watch:
             self.tensors[str(at)] = parameter.detach().to("cpu", copy=True).contiguous()
 
     @torch.no_grad()
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> dict[str, Any] | None:
         """Put the kept weights back into the policy, and say what happened."""
+        if not self.state:  # resumed from a checkpoint of an unguarded run, so there was no start to compare with
+            return None
         for at, parameter in enumerate(self.parameters):
             parameter.copy_(self.tensors[str(at)])
         state = self.state

@@ -40,6 +40,7 @@ from rlhf.trainers.update import Update
 
 SAMPLES_SAVED, EXAMPLES_SHOWN = 8, 5
 EMPTY_WARNING = 0.25
+FEWEST_WATCHED = 32
 REUSED_PROMPTS = "With no test prompts, the verdict is on those that chose the checkpoint, which flatters it."
 
 
@@ -172,15 +173,17 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         examiner = Examiner(roles.reference, self.terms, self.judge, config)
         watch = self._watch(config.guard, examiner) if config.guard else None
         run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state, watch)
-        guarded = watch and watch.finish()
+        guarded = watch.finish() if watch else None
         self.stage.save_model(self._write_policy)
-        remarks = cautions(self.terms) + [REUSED_PROMPTS] * bool(
-            watch and self.splits.validation and not self.splits.test
-        )
+        remarks = cautions(self.terms, self.judge)
+        if guarded and self.splits.validation and not self.splits.test:
+            remarks.append(REUSED_PROMPTS)
         return self._verdict(examiner) | {"guard": guarded, "cautions": remarks}
 
     def _watch(self, limits: Guard, examiner: Examiner) -> Watch:
-        pool, policy = self.splits.validation or self.splits.train, self.roles.policy
+        """Training prompts make up for too few validation ones: on a handful, one good reply each is no collapse."""
+        policy, fewest = self.roles.policy, min(FEWEST_WATCHED, limits.replies)
+        pool = self.splits.validation + self.splits.train[: max(fewest - len(self.splits.validation), 0)]
         prompts = [pool[at % len(pool)] for at in range(limits.replies)]
         self._trained_on |= {split_key(prompt) for prompt, _ in prompts}  # they choose the checkpoint
         answer = partial(examiner.answers, policy, prompts, [Stream.CHECKS])

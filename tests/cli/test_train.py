@@ -54,7 +54,10 @@ def test_a_run_is_made_then_skipped_then_redone_from_a_stage(project, capsys):
     out = project / "out"
     assert rlhf("run") == 0
     said = capsys.readouterr()
-    assert all(words in said.err for words in ("Held out:", "By the judge", "project/out/ppo/model", "Next:"))
+    assert all(
+        words in said.err
+        for words in ("Held out:", "By the judge", "no second opinion", "project/out/ppo/model", "Next:")
+    )
     assert not said.out
     assert {"reward/model", "reward/size"} <= tiny.rows_of(out / "ppo" / "metrics.jsonl")[0].keys()
     assert "owl" in (out / "ppo" / "model" / "chat_template.jinja").read_text()
@@ -220,7 +223,7 @@ def test_files_are_anchored_and_hub_names_are_not_and_new_data_replaces_old(proj
 
 @pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_bundled_recipe_parses(path):
-    needed = {"sentiment": "ppo", "hackable": "ppo", "detox": "reward ppo", "harmless": "sft reward"}.get(path.stem, "")
+    needed = {"sentiment": "ppo", "hackable": "ppo", "detox": "reward ppo"}.get(path.stem, "")
     recipe = load_recipe(path.stem, [f"--{stage}.data=mine.jsonl" for stage in needed.split()])
     assert recipe.stages["ppo"].config.iterations >= 20
 
@@ -254,3 +257,16 @@ def test_help_needs_no_torch():
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--ppo.kl.target" in output
     assert output.endswith("False\n")
+
+
+@pytest.mark.parametrize(
+    ("written", "typed", "on"),
+    [("", [], True), ("True", [], True), ("off", [], False), ("null", [], False), ("{}", ["--ppo.guard=false"], False)],
+)
+def test_only_saying_so_turns_the_guard_off_and_one_tracker_needs_no_list(written, typed, on, tmp_path):
+    (tmp_path / "r.yaml").write_text(
+        f"model: a/b\ntrackers: wandb\nppo:\n  guard: {written}\n  data: p.txt\nreward: {{data: q}}"
+    )
+    stages = load_recipe(str(tmp_path / "r.yaml"), ["--reward.trackers", "aim", *typed]).stages
+    assert bool(stages["ppo"].config.guard) == on
+    assert [stage.config.trackers for stage in stages.values()] == [["aim"], ["wandb"]]

@@ -135,3 +135,8 @@ def test_the_key_is_never_shown(status, serve, run, tmp_path, capsys, caplog):
     if status == 200:
         found = json.loads(said.out)
         assert (found["win_rate"], found["pairs"]) == (0.5, 8 - found["judge"]["failed"])
+
+
+def test_questions_that_are_declined_in_a_row_are_no_outage(serve, monkeypatch):
+    monkeypatch.setattr(endpoint, "OUTAGE", 2)
+    assert ask(serve(lambda a, b, n: (400, "too long") if n <= 6 else fair(a, b, n))[0])[0] == [None] * 3 + [0] * 7

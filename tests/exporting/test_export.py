@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -63,7 +64,25 @@ def test_the_card_and_the_settings_come_from_the_run_and_hold_no_path(run, tmp_p
         tiny.user("x"), tokenize=False
     )
     judge = export(run / "reward", tmp_path / "judge").folder
-    assert compare([folder], ["fresh"], judge).judge["trained_against"] == [f"{tmp_path.name}/out"]
+    found = compare([folder], ["fresh"], judge)
+    assert found.judge["trained_against"] == [f"{tmp_path.name}/out"] and len(found.unchecked) == 2
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+
+
+def test_an_adapters_card_gives_a_pipeline_its_own_template_and_sampling(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := export(run / "ppo", tmp_path / "out", adapter=True).folder)
+    temperatures, warper = set(), transformers.TemperatureLogitsWarper
+    monkeypatch.setattr(warper, "__call__", lambda me, ids, scores: temperatures.add(me.temperature) or scores)
+    monkeypatch.delattr(transformers.TopKLogitsWarper, "__call__")
+    exec(card_example(folder), names := {})
+    assert temperatures == {0.8} and "owl" in names["generate"].tokenizer.chat_template
+
+
+def test_a_card_leaves_out_the_stages_of_its_run_that_the_model_did_not_come_from(run, model, tmp_path):
+    shutil.copytree(run / "sft", tmp_path / "sft")
+    other = RewardTrainer(model("gpt2"), tiny.pairs(30), RewardConfig(**FAST), output=tmp_path / "reward").train()
+    header = yaml.safe_load((export(other.model, tmp_path / "out").folder / "README.md").read_text().split("---")[1])
+    assert header["tags"] == ["rlhf", "reward"] and "base_model" not in header
 
 
 def test_a_trained_end_token_that_is_not_the_tokenizers_becomes_its_end_token(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split
+from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split, write_report
 from rlhf.evaluation.traits import with_traits
 from rlhf.trainers.guard import Watch
 from tests import tiny
@@ -90,6 +90,11 @@ def test_the_best_check_is_kept_and_not_the_last_and_a_worse_policy_never():
     assert watched(lambda step: {"reward": -step})[0]["kept"] == 0
 
 
+def test_one_settled_reply_for_each_of_a_few_prompts_is_no_loss_of_diversity():
+    rows = [{"tokens": [n % 6, 7 + n % 6]} for n in range(60)]
+    assert {row["diversity"] for row in with_traits(rows, distinct=6)} == {1}
+
+
 def hacking(model, output, rewards=(tiny.count_good,), **settings):
     settings = (
         FAST | {"iterations": 60, "max_new_tokens": 16, "critic": "head", "save_every": 4, "lora": None} | settings
@@ -128,6 +133,7 @@ def test_with_no_healthy_checkpoint_the_start_is_handed_back_and_the_verdict_say
     result = hacking(sft().model, tmp_path, guard=Guard(max_kl=1e-3, patience=0), lora=LoRA()).train()
     assert tiny.same_weights(result.model, sft().model)
     assert result.verdict == "unclear" and result.findings()[0].startswith("No healthy checkpoint beat")
+    assert not any(part in write_report(tmp_path).read_text() for part in ("Wins", "Leaderboard", "Regressions"))
 
 
 def test_a_run_that_gains_nothing_says_so_and_one_with_no_held_out_prompts_is_still_guarded(sft, tmp_path):
@@ -137,7 +143,7 @@ def test_a_run_that_gains_nothing_says_so_and_one_with_no_held_out_prompts_is_st
     assert "No checkpoint clearly beat the starting model" in " ".join(result.findings())
 
 
-def test_a_checkpoint_without_the_guards_state_goes_on(sft, tmp_path, monkeypatch):
+def test_a_checkpoint_without_the_guards_state_goes_on_unguarded(sft, tmp_path, monkeypatch):
     ppo, iterate = hacking(sft().model, tmp_path, iterations=6, learning_rate=1e-3), PPOTrainer._iterate
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(PPOTrainer, "_iterate", lambda me, at: 1 / 0 if at == 5 else iterate(me, at))
@@ -147,4 +153,4 @@ def test_a_checkpoint_without_the_guards_state_goes_on(sft, tmp_path, monkeypatc
     save_file(
         {k: v.clone() for k, v in load_file(path).items() if "watcher" not in k}, path, {"rlhf": json.dumps(place)}
     )
-    assert ppo.train().guard["iterations"] == 6
+    assert ppo.train().guard is None

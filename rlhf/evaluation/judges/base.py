@@ -9,7 +9,6 @@ import numpy as np
 from rlhf.console import working
 from rlhf.data.records import Prompt
 from rlhf.rewards.weighted import Term, weighted_sum
-from rlhf.stored import seen_by
 
 
 class Verdict(NamedTuple):
@@ -20,10 +19,7 @@ class Verdict(NamedTuple):
 class Judge(ABC):
     name: str
     origin: str | None = None  # as a PPO run records its rewards
-
-    def seen(self) -> set[int]:
-        """The split keys of the prompts that it is known to have been trained on."""
-        return set()
+    folder: str | None = None  # its model, if that may be one that was trained here
 
     @abstractmethod
     def probe(self, prompt: Prompt) -> None:
@@ -47,9 +43,7 @@ class Judge(ABC):
 class ScoreJudge(Judge):
     def __init__(self, term: Term, name: str) -> None:
         self.term, self.name, self.origin = term, name, term.origin
-
-    def seen(self) -> set[int]:
-        return seen_by(self.term.model.name) if self.term.model else set()
+        self.folder = term.model.name if term.model else None
 
     def probe(self, prompt: Prompt) -> None:
         if not self.term.model:

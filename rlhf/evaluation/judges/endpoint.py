@@ -31,6 +31,10 @@ class Unanswered(Exception):
     """Why a request got no answer, in words that are safe to show."""
 
 
+class Declined(Unanswered):
+    """The server is up, and will not take this one question: it may be too long, or filtered."""
+
+
 def parsed(text: str) -> Answer:
     """The last marked verdict, since the reasoning before it may quote others; or a bare one."""
     marked = re.findall(r"\[\[\s*(a|b|tie)\s*\]\]", text.lower())
@@ -89,7 +93,8 @@ class EndpointJudge(PairwiseJudge):
         try:
             text = self._ask(question)
         except Unanswered as reason:
-            self._failures_in_a_row, self._last_failure = self._failures_in_a_row + 1, str(reason)
+            self._failures_in_a_row += not isinstance(reason, Declined)
+            self._last_failure = str(reason)
             return "failed"
         self._failures_in_a_row = 0
         return parsed(text)
@@ -111,7 +116,8 @@ class EndpointJudge(PairwiseJudge):
             text = response.text
             for secret in self._secrets:
                 text = text.replace(secret, "...")
-            raise Unanswered(f"HTTP {response.status_code}: {' '.join(text.split())[:300]}") from None
+            fault = Unanswered if response.status_code in PASSING_FAULTS else Declined
+            raise fault(f"HTTP {response.status_code}: {' '.join(text.split())[:300]}") from None
 
     def _signed(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = f"Bearer {self._key}"

@@ -25,7 +25,7 @@ class LocalJudge(PairwiseJudge):
 
     def answers(self, questions: Sequence[Question]) -> list[Answer]:
         """A question that is too long for the model fails: cutting it could cut what decides it."""
-        policy = Policy(self.folder, self.encoder, Machine(), SharedConfig(), train=False)
+        policy = Policy(str(self.folder), self.encoder, Machine(), SharedConfig(), train=False)
         starts, answers = range(0, len(questions), BATCH), []
         with progress(self.name, len(starts)) as advance:
             for start in starts:
