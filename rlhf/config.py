@@ -60,7 +60,9 @@ class SharedConfig:
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: less memory, more time."""
     micro_batch_tokens: int | None = None
-    """Most tokens in one forward pass. It changes memory and speed, not the update. Default: by device."""
+    """Most tokens in one forward pass. It changes memory and speed, not the update. Default: what fits."""
+    cuda_graphs: bool = False
+    """Replay the sampler's decode step as a CUDA graph. It has not yet run on a GPU."""
     trackers: list[str] = field(default_factory=list)
     """accelerate's trackers that also get the metrics, such as [tensorboard] or [wandb]."""
 

@@ -6,16 +6,16 @@ from torch.nn.functional import pad
 
 from rlhf.engine.attention import Attend, bias_of
 
-GROWTH = 64  # reply tokens that are allocated at a time
-
 
 class Cache:
-    """Sample k of prompt p has slot p * K + k. Retired samples leave the model's batch at once, and the cache later."""
+    """Sample k of prompt p has slot p * K + k. A prompt leaves the cache some time after its last sample."""
 
     def __init__(self, lengths: Tensor, samples: int) -> None:
         self.lengths, self.samples = lengths, samples  # [P]
         self.slots = torch.arange(len(lengths) * samples, device=lengths.device)  # of the live samples
-        self.step = -1  # the reply token being fed
+        self.place = self.slots // samples, self.slots % samples
+        self.step = lengths.new_full((1,), -1)  # the reply token being fed
+        self.room = 0  # T
         self.prompts: dict[int, Tensor] = {}  # layer: [2, P, H, L, D]
         self.replies: dict[int, Tensor] = {}  # layer: [2, P, H, K, T, D]
         self._biases: dict[int | None, Tensor] = {}
@@ -33,19 +33,19 @@ class Cache:
 
         return keep
 
-    def advance(self, live: Tensor | None, remaining: int) -> Tensor:
-        """Keep the `live` samples, make room for their next token, and return its positions."""
-        if live is not None:
-            self._retire(live)
+    def advance(self) -> Tensor:
+        """Move on to the next token, and return its positions."""
         self.step += 1
-        if self.step % GROWTH == 0:
-            for layer, kept in self.replies.items():
-                self.replies[layer] = pad(kept, (0, 0, 0, min(GROWTH, remaining)))
         self._biases.clear()
-        self.place = self.slots // self.samples, self.slots % self.samples
         return self.lengths[self.place[0]] + self.step
 
-    def _retire(self, live: Tensor) -> None:
+    def grow(self, room: int) -> None:
+        for layer, kept in self.replies.items():
+            self.replies[layer] = pad(kept, (0, 0, 0, room - self.room))
+        self.room = room
+
+    def retire(self, live: Tensor) -> None:
+        """Keep these of the live samples."""
         self.slots = self.slots[live]
         prompts, renumbered = (self.slots // self.samples).unique(return_inverse=True)
         if len(prompts) <= 0.75 * len(self.lengths):  # worth a copy
@@ -54,6 +54,7 @@ class Cache:
             for layer in self.prompts:
                 self.prompts[layer] = self.prompts[layer][:, :, :, :longest].index_select(1, prompts)
                 self.replies[layer] = self.replies[layer].index_select(1, prompts)
+        self.place = self.slots // self.samples, self.slots % self.samples
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None

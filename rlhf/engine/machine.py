@@ -10,6 +10,7 @@ from accelerate import Accelerator, DistributedType
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from rlhf.engine.memory import keep_freed_memory
 from rlhf.errors import UserError
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ class Machine:
         self.ranks: int = self.accelerator.num_processes
         if self.ranks > 1:  # a group that is still open when Python exits can abort a run that has succeeded
             atexit.register(self.accelerator.state.destroy_process_group)
+        if self.device.type == "cpu":
+            keep_freed_memory()
         bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(self.device))
         self.dtype = torch.bfloat16 if bf16 else torch.float32
 

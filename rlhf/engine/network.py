@@ -1,37 +1,71 @@
 """One forward pass for every stage: packed where the architecture allows, and padded behind the same methods."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.console import say
+from rlhf.config import SharedConfig
 from rlhf.data.encoding import Passage
-from rlhf.engine import attention
-from rlhf.engine.layout import cut, pack
+from rlhf.engine import attention, memory
+from rlhf.engine.layout import Layout, cut, pack
+from rlhf.engine.logprobs import GPU_CHUNK
 from rlhf.engine.machine import Machine
+from rlhf.engine.shortcuts import agrees, tell_once
+from rlhf.engine.varlen import VarlenAttention, varlen_works
 from rlhf.models.loading import Loaded
 
 # Each has a test against the padded pass. A probe alone would miss a window or a chunk longer than itself.
 PACKED = ("gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "smollm3")
 UNPACKED_FEATURES = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
-CPU_TOKENS, GPU_TOKENS = 1024, 16384
+# On a CPU, a larger pass takes more memory and is no faster.
+CPU_TOKENS, GPU_TOKENS = 512, 16384
+CPU_CACHE_BYTES = 1 << 30
+CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
+LOGIT_BYTES = 10  # in bf16, and twice in fp32
+FREE_SHARE = 0.7  # of a GPU's free memory; the rest allows for the estimate's error and for fragments
 
 
 class Network:
     """A loaded model, run on passages. Results are flat: a row for each position read, in the passages' order."""
 
-    def __init__(self, loaded: Loaded, machine: Machine, micro_batch_tokens: int | None = None) -> None:
-        self.loaded, self.core, self.machine = loaded, loaded.core, machine
-        self.budget = micro_batch_tokens or _token_budget(self.core.config.get_text_config(), machine)
-        self.packed = False
+    def __init__(self, loaded: Loaded, machine: Machine, config: SharedConfig) -> None:
+        self.loaded, self.core, self.machine, self.config = loaded, loaded.core, machine, config
+        self.shape = self.core.config.get_text_config()
+        self.packed = self.varlen = False
         if self.packable():
+            half_on_cuda = machine.device.type == "cuda" and machine.dtype != torch.float32
+            self.varlen = half_on_cuda and varlen_works(machine.device, machine.dtype, memory.head_size(self.shape))
             self._try_packing()
         else:
-            _tell_once(f"{self.core.name_or_path} ({self.core.config.model_type}) takes the padded path.")
+            tell_once(f"{self.core.name_or_path} ({self.core.config.model_type}) takes the padded path.")
+
+    @property
+    def budget(self) -> int:
+        """Tokens in the next pass. On a GPU, as many as fit in the memory that is free now."""
+        if self.config.micro_batch_tokens or self.machine.device.type != "cuda":
+            return self.config.micro_batch_tokens or CPU_TOKENS
+        training = torch.is_grad_enabled()
+        gradients = sum(p.nbytes for p in self.parameters() if p.grad is None) if training else 0
+        each = memory.pass_bytes(
+            self.shape, self.machine.dtype, keeps_layers=training and not self.config.activation_checkpointing
+        )
+        logits = LOGIT_BYTES * self.shape.vocab_size  # for a chunk if packed, and otherwise for every token
+        room = FREE_SHARE * (memory.free_bytes(self.machine.device) - gradients)
+        fitting = max(room / (each + logits), (room - GPU_CHUNK * logits) / each if self.packed else 0)
+        return int(min(max(fitting, 1), GPU_TOKENS))
+
+    @property
+    def cache_budget(self) -> int:
+        """Tokens in the sampler's cache."""
+        room = memory.free_bytes(self.machine.device) / 2 if self.machine.device.type == "cuda" else CPU_CACHE_BYTES
+        fitting = int(room / memory.cache_bytes(self.shape, self.machine.dtype))
+        return min(fitting, CACHE_TO_BUDGET * (self.config.micro_batch_tokens or fitting))
+
+    def attend_over(self, layout: Layout) -> attention.Attend:
+        return (VarlenAttention if self.varlen else attention.TreeAttention)(layout, self.machine.device)
 
     def packable(self) -> bool:
         config = self.core.config
@@ -65,9 +99,8 @@ class Network:
                 return self.core.base_model(**inputs, use_cache=False).last_hidden_state[read]
         layout = pack([passage.inputs for passage in passages])
         places = np.concatenate([path[passage.read] for path, passage in zip(layout.paths, passages, strict=True)])
-        attend = attention.TreeAttention(layout, self.machine.device)
         with self.machine.autocast():
-            row = self.run_row(self.tensor(layout.ids), self.tensor(layout.positions), attend)
+            row = self.run_row(self.tensor(layout.ids), self.tensor(layout.positions), self.attend_over(layout))
         return row.index_select(0, self.tensor(places))
 
     def run_row(self, ids: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
@@ -99,24 +132,9 @@ class Network:
         own = self.core.config._attn_implementation
         ids = np.arange(24, dtype=np.int32) * 37 % min(self.core.config.vocab_size, 1000)
         probe = [Passage(row, np.arange(2, len(row))) for row in (ids[:12], np.r_[ids[:5], ids[12:17]], ids[17:])]
-        plain = self.hidden(probe).float()
+        plain, otherwise = self.hidden(probe), f"{self.core.name_or_path} takes the padded path"
         self.core.set_attn_implementation(attention.NAME)
         self.packed = True
-        error = (self.hidden(probe) - plain).norm() / plain.norm()
-        if not error < (1e-3 if self.machine.dtype == torch.float32 else 0.1):
+        if not agrees(lambda: [self.hidden(probe)], [plain], self.machine.dtype, otherwise):
             self.core.set_attn_implementation(own)
             self.packed = False
-            _tell_once(f"{self.core.name_or_path} takes the padded path: the packed one differs by {error:.1%}.")
-
-
-@cache
-def _tell_once(message: str) -> None:
-    say(message, "dim")
-
-
-def _token_budget(config: Any, machine: Machine) -> int:
-    """On a GPU, about as many tokens as keep a training pass's activations within a quarter of the card."""
-    if machine.device.type != "cuda":
-        return CPU_TOKENS
-    bytes_a_token = 32 * config.num_hidden_layers * config.hidden_size * machine.dtype.itemsize
-    return min(torch.cuda.get_device_properties(machine.device).total_memory // 4 // bytes_a_token, GPU_TOKENS)

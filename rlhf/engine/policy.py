@@ -24,8 +24,8 @@ class Policy(Network):
     def __init__(self, name: str, encoder: Encoder, machine: Machine, config: SharedConfig, *, train: bool) -> None:
         end_id = encoder.end_id if config.chat else encoder.tokenizer.eos_token_id
         loaded = load_policy(name, machine.device, machine.dtype, config if train else None, end_id)
-        super().__init__(loaded, machine, config.micro_batch_tokens)
-        self.encoder = encoder
+        super().__init__(loaded, machine, config)
+        self.encoder, self.replays = encoder, config.cuda_graphs and machine.device.type == "cuda"
         declared = read_json(name, "generation_config.json").get("eos_token_id")
         stops = [end_id, encoder.tokenizer.eos_token_id, *listed(declared or self.core.generation_config.eos_token_id)]
         self.stop_ids: list[int] = list(dict.fromkeys(stops))

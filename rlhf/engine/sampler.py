@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.data.encoding import Passage
-from rlhf.engine.attention import TreeAttention
 from rlhf.engine.cache import Cache
+from rlhf.engine.decoder import CPU_PACE, GPU_PACE, Decoder, Draws
 from rlhf.engine.layout import cut, pack
 from rlhf.engine.policy import Policy
+from rlhf.engine.prepacked import prepacked
 from rlhf.models.folders import quietly
+from rlhf.models.layers import adapters_in
 
-CACHE_TO_BUDGET = 16  # a cached token takes far less memory than a trained one
+OnDraw: TypeAlias = Callable[[Tensor], None] | None
 
 
 class Stream(IntEnum):
@@ -42,7 +44,7 @@ def sample(
     samples: int,
     max_new_tokens: int,
     temperature: float = 1.0,
-    on_draw: Callable[[Tensor], None] | None = None,
+    on_draw: OnDraw = None,
 ) -> list[Sample]:
     """`samples` replies to each prompt in turn. A reply's luck depends only on its prompt's key and its number.
 
@@ -51,56 +53,25 @@ def sample(
     decode = _decode if policy.packed else _generate
     longest = max(map(len, prompts), default=0)
     cached = longest + samples * max_new_tokens if policy.packed else samples * (longest + max_new_tokens)
-    size = max(1, CACHE_TO_BUDGET * policy.budget // cached)
+    size = max(1, policy.cache_budget // cached)
     results = []
     for start in range(0, len(prompts), size):
         batch = prompts[start : start + size]
         luck = [np.random.default_rng([*key, n]) for key in keys[start : start + size] for n in range(samples)]
         uniforms = np.stack([each.random(max_new_tokens, np.float32) for each in luck])
-        draws = Draws(uniforms, policy.machine.device, on_draw)
-        with policy.machine.autocast():
-            decode(policy, batch, samples, draws, temperature)
+        draws = Draws(uniforms, policy.machine.device, temperature)
+        with policy.machine.autocast(), adapters_in(policy.core, policy.machine.dtype):
+            decode(policy, batch, samples, draws, on_draw)
         for row, (tokens, log_probs) in enumerate(zip(draws.tokens.tolist(), draws.log_probs.cpu(), strict=True)):
             results.append(_sample_of(policy, batch[row // samples], tokens, log_probs.numpy()))
     return results
 
 
-class Draws:
-    """Turns uniform numbers [B, T] into tokens, by the inverse of the distribution function."""
-
-    def __init__(self, uniforms: np.ndarray, device: torch.device, on_draw: Callable[[Tensor], None] | None) -> None:
-        self.on_draw = on_draw
-        self.uniforms = torch.as_tensor(uniforms, device=device)
-        self.tokens = torch.zeros_like(self.uniforms, dtype=torch.long)
-        self.log_probs = torch.zeros_like(self.uniforms)
-        self.steps = uniforms.shape[1]
-
-    def draw(self, logits: Tensor, rows: Tensor, step: int) -> Tensor:
-        logits = logits - logits.amax(1, keepdim=True)
-        cumulative = logits.exp().cumsum_(1)
-        total = cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, self.uniforms[rows, step, None] * total, right=True)
-        tokens.clamp_(max=logits.shape[1] - 1)
-        self.tokens[rows, step] = tokens[:, 0]
-        self.log_probs[rows, step] = (logits.gather(1, tokens) - total.log())[:, 0]
-        if self.on_draw:
-            self.on_draw(tokens[:, 0])
-        return tokens[:, 0]
-
-
-def _decode(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, temperature: float) -> None:
+def _decode(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, on_draw: OnDraw) -> None:
     cache = Cache(policy.tensor([len(prompt) for prompt in prompts]), samples)
-    hidden = _prefill(policy, prompts, cache).repeat_interleave(samples, 0)
-    vocabulary, stop_ids = policy.vocabulary(temperature), policy.tensor(policy.stop_ids)
-    rows = policy.tensor(range(len(hidden)))
-    for step in range(draws.steps):
-        tokens = draws.draw(vocabulary.logits(hidden), rows, step)
-        live = torch.isin(tokens, stop_ids, invert=True).nonzero()[:, 0]
-        if not len(live) or step == draws.steps - 1:
-            break
-        positions = cache.advance(live if len(live) < len(rows) else None, draws.steps - 1 - step)
-        rows = rows[live]
-        hidden = policy.run_row(tokens[live], positions, cache)
+    with prepacked(policy.core.base_model, policy.machine.dtype, len(prompts) * samples, draws.steps):
+        decoder = Decoder(policy, cache, _prefill(policy, prompts, cache).repeat_interleave(samples, 0), draws)
+        decoder.run(CPU_PACE if policy.machine.device.type == "cpu" else GPU_PACE, on_draw)
 
 
 def _prefill(policy: Policy, prompts: Sequence[list[int]], cache: Cache) -> Tensor:
@@ -109,12 +80,12 @@ def _prefill(policy: Policy, prompts: Sequence[list[int]], cache: Cache) -> Tens
     for batch in cut([[array] for array in arrays], policy.budget, packed=True):
         layout = pack([arrays[at] for at in batch])
         places = policy.tensor(np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in layout.paths]))
-        attend = cache.filling(TreeAttention(layout, policy.machine.device), slice(batch[0], batch[-1] + 1), places)
+        attend = cache.filling(policy.attend_over(layout), slice(batch[0], batch[-1] + 1), places)
         last.append(policy.run_row(policy.tensor(layout.ids), policy.tensor(layout.positions), attend)[places[:, -1]])
     return torch.cat(last)
 
 
-def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, temperature: float) -> None:
+def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, on_draw: OnDraw) -> None:
     """The same draws through transformers' own loop, which is left to pick the one token that is allowed."""
     tensors = [policy.tensor(prompt) for prompt in prompts for _ in range(samples)]
     ids = pad_sequence(tensors, batch_first=True, padding_side="left")
@@ -122,7 +93,9 @@ def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws:
     rows = policy.tensor(range(len(ids)))
 
     def choose(so_far: Tensor, logits: Tensor) -> Tensor:
-        tokens = draws.draw(logits.float() / temperature, rows, so_far.shape[1] - ids.shape[1])
+        tokens = draws.draw(logits, rows, policy.tensor([so_far.shape[1] - ids.shape[1]]))
+        if on_draw:
+            on_draw(tokens)
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
     with quietly():

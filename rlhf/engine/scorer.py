@@ -20,7 +20,7 @@ class Scorer(Network):
 
     def __init__(self, name: str, machine: Machine, config: SharedConfig, *, train: bool) -> None:
         loaded = load_classifier(name, machine.device, machine.dtype, config if train else None)
-        super().__init__(loaded, machine, config.micro_batch_tokens)
+        super().__init__(loaded, machine, config)
         self.is_decoder = hasattr(self.core, "score")
         for head in filter(None, (getattr(self.core, part, None) for part in ("score", "classifier"))):
             head.forward = _in_fp32(head.float().forward)

@@ -21,7 +21,14 @@ from rlhf.stored import FORMAT, StoredStage
 
 INPUTS = "inputs"  # where models that were passed in loaded are kept
 # Settings that change how a stage runs, and not what it learns.
-HARMLESS = ("save_every", "micro_batch_tokens", "activation_checkpointing", "require_useful_reward", "trackers")
+HARMLESS = (
+    "save_every",
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "require_useful_reward",
+    "trackers",
+    "cuda_graphs",
+)
 LOGS = ("metrics", "checks", "samples", "held_out", "departures")
 
 

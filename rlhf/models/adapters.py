@@ -1,13 +1,11 @@
-"""LoRA adapters: new ones, saved ones, and a quicker forward pass for both."""
+"""LoRA adapters: new ones and saved ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners import lora
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlhf.config import LoRA
 from rlhf.errors import UserError
@@ -77,21 +75,3 @@ def _rows_to_train(base: Any, end_id: int) -> list[int] | dict[str, list[int]] |
     if outputs.weight is inputs.weight:
         return [end_id]
     return {name: [end_id] for name, module in base.named_modules() if module in (inputs, outputs)}
-
-
-def fuse_adapter(model: Any) -> None:
-    """Fold each plain LoRA layer's scaling and sum into its second product, and skip peft's trip through fp32."""
-    for layer in model.modules():
-        if type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None:
-            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-            layer.forward = _fused(layer.base_layer, down, up, layer.scaling["default"])
-
-
-def _fused(base: nn.Module, down: Tensor, up: Tensor, scale: float) -> Callable[[Tensor], Tensor]:
-    def forward(x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        result = base(rows)
-        result.addmm_(nn.functional.linear(rows, down), up.to(result.dtype).t(), alpha=scale)
-        return result.view(*x.shape[:-1], -1)
-
-    return forward

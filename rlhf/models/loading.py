@@ -19,8 +19,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlhf.config import SharedConfig
 from rlhf.console import say
 from rlhf.errors import UserError
-from rlhf.models.adapters import adapter_weights, fuse_adapter, new_adapter, saved_adapter
+from rlhf.models.adapters import adapter_weights, new_adapter, saved_adapter
 from rlhf.models.folders import base_of, read_config, read_notes, reading
+from rlhf.models.layers import fuse_layers
 from rlhf.models.preflight import check_writes
 
 _frozen: WeakValueDictionary[tuple, nn.Parameter] = WeakValueDictionary()
@@ -123,7 +124,7 @@ def _prepared(
             model = new_adapter(core, train.lora, heads, end_id)
     if not train:
         model.requires_grad_(False)
-    fuse_adapter(core)
+    fuse_layers(core)
     _place(core, device)
     # Always in eval mode: with dropout, PPO's ratio would not be 1 before an update.
     model.eval()

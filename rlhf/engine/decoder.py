@@ -1,0 +1,108 @@
+"""Decoding a batch from its prefilled cache. A step has fixed shapes and never waits for the device.
+
+The host looks at the batch only between stretches of steps, to retire finished rows and to make room.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.engine.cache import Cache
+from rlhf.engine.graphs import replayed
+from rlhf.engine.logprobs import LN_2
+from rlhf.engine.policy import Policy
+
+
+class Pace(NamedTuple):
+    stretch: int  # steps between looks
+    growth: int  # reply tokens that are allocated at a time
+    retire_at: float  # the share of live rows at which the finished ones leave
+
+
+# A CPU pays for every row and every cached token. A GPU pays for every look and every new shape.
+CPU_PACE, GPU_PACE = Pace(1, 32, 1.0), Pace(16, 256, 0.5)
+
+
+class Draws:
+    """Turns uniform numbers [B, T] into tokens, by the inverse of the distribution function."""
+
+    def __init__(self, uniforms: np.ndarray, device: torch.device, temperature: float) -> None:
+        self.uniforms, self.temperature = torch.as_tensor(uniforms, device=device), temperature
+        self.tokens = torch.zeros_like(self.uniforms, dtype=torch.long)
+        self.log_probs = torch.zeros_like(self.uniforms)
+        self.steps = uniforms.shape[1]
+        self._scratch: Tensor | None = None
+
+    def draw(self, raw: Tensor, rows: Tensor, step: Tensor) -> Tensor:
+        """From logits before the temperature. `step` is [1], on the device."""
+        if self._scratch is None:
+            self._scratch = torch.empty_like(raw, dtype=torch.float32)
+        odds = self._scratch[: len(rows)].copy_(raw)
+        top = odds.amax(1, keepdim=True)
+        cumulative = odds.sub_(top).mul_(1 / (self.temperature * LN_2)).exp2_().cumsum_(1)
+        total = cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, self.uniforms[rows, step][:, None] * total, right=True)
+        tokens.clamp_(max=raw.shape[1] - 1)
+        self.tokens[rows, step] = tokens[:, 0]
+        self.log_probs[rows, step] = ((raw.gather(1, tokens) - top) / self.temperature - total.log())[:, 0]
+        return tokens[:, 0]
+
+
+class Decoder:
+    """`hidden` [B, E] is the state at each row's last prompt token, from which its first token is drawn."""
+
+    def __init__(self, policy: Policy, cache: Cache, hidden: Tensor, draws: Draws) -> None:
+        self.policy, self.cache, self.draws, self.hidden = policy, cache, draws, hidden
+        self.vocabulary, self.stop_ids = policy.vocabulary(draws.temperature), policy.tensor(policy.stop_ids)
+        self.rows = policy.tensor(range(len(hidden)))
+        self.tokens, self.finished = torch.zeros_like(self.rows), torch.zeros_like(self.rows, dtype=torch.bool)
+        self._draw()
+
+    def step(self) -> None:
+        """Feed each row its last token, and draw the next. Every change is in place, so a graph can replay it."""
+        self.hidden.copy_(self.policy.run_row(self.tokens, self.cache.advance(), self.cache))
+        self._draw()
+
+    def _draw(self) -> None:
+        self.tokens.copy_(self.draws.draw(self.vocabulary.raw(self.hidden), self.rows, self.cache.step + 1))
+        self.finished |= (self.tokens[:, None] == self.stop_ids).any(1)
+
+    def run(self, pace: Pace, on_draw: Callable[[Tensor], None] | None) -> None:
+        fed, last, step = 0, self.draws.steps - 1, None
+        while True:
+            if on_draw:
+                on_draw(self.tokens)
+            live = (~self.finished).nonzero()[:, 0]
+            if fed == last or not len(live):
+                return
+            count = min(1 if on_draw else pace.stretch, last - fed)
+            if len(live) < len(self.rows) and len(live) <= pace.retire_at * len(self.rows):
+                step = None
+                self._retire(live)
+            if fed + count > self.cache.room:
+                step = None
+                self.cache.grow(min(self.cache.room + max(pace.growth, count), last))
+            for _ in range(count):
+                if step:
+                    step()
+                else:
+                    step = self._first_step()
+            fed += count
+
+    def _retire(self, live: Tensor) -> None:
+        self.rows, self.tokens, self.finished, self.hidden = (
+            each[live] for each in (self.rows, self.tokens, self.finished, self.hidden)
+        )
+        self.cache.retire(live)
+
+    def _first_step(self) -> Callable[[], None]:
+        """Take a step in new shapes, and return what takes the following ones."""
+        if self.policy.replays:
+            replay = replayed(self.step, [self.cache.step, self.tokens, self.finished], self.hidden)
+            self.policy.replays = replay is not None
+            return replay or self.step
+        self.step()
+        return self.step

@@ -1,0 +1,49 @@
+"""How many tokens fit: in a pass, and in the sampler's cache. And keeping a CPU's freed memory at hand."""
+
+import ctypes
+import platform
+from functools import cache
+from typing import Any
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still allocate on a CUDA device, the allocator's idle blocks included."""
+    unused, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return int(min(unused + torch.cuda.memory_reserved(device), allowed)) - torch.cuda.memory_allocated(device)
+
+
+def layer_bytes(config: Any, dtype: torch.dtype) -> int:
+    """About what one layer keeps of a token for its backward pass. A test holds this against a real pass."""
+    hidden = config.hidden_size
+    inner = next(filter(None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim"))), 4 * hidden)
+    return (10 * hidden + 4 * inner) * dtype.itemsize
+
+
+def pass_bytes(config: Any, dtype: torch.dtype, *, keeps_layers: bool) -> int:
+    """For a token of a pass. Without gradients, or with checkpointing, only the layers' inputs outlive them."""
+    kept = layer_bytes(config, dtype) if keeps_layers else config.hidden_size * torch.float32.itemsize
+    return config.num_hidden_layers * kept + 2 * layer_bytes(config, dtype)
+
+
+def cache_bytes(config: Any, dtype: torch.dtype) -> int:
+    """A token's keys and values."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return 2 * config.num_hidden_layers * heads * head_size(config) * dtype.itemsize
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc hands every large freed tensor back to the system, and faulting it in again takes a fifth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
