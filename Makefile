@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint peers gpu-check
 
 install: .venv/installed
 
@@ -20,3 +20,13 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The benchmark's peers: the last TRL that has PPO, and the current one.
+peers: install
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/trl-ppo trl==1.12.0
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/trl trl==1.21.0
+
+# Needs no network. BIN may name another environment that has this package and pytest.
+gpu-check: $(if $(filter .venv/bin,$(BIN)),install)
+	ACCELERATE_USE_CPU=0 $(BIN)/python -m pytest -m gpu tests/cuda
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed.gpu

@@ -30,7 +30,7 @@ class Machine:
             atexit.register(self.accelerator.state.destroy_process_group)
         if self.device.type == "cpu":
             keep_freed_memory()
-        bf16 = precision == "bf16" or (precision == "auto" and _has_bf16(self.device))
+        bf16 = precision == "bf16" or (precision == "auto" and has_bf16(self.device))
         self.dtype = torch.bfloat16 if bf16 else torch.float32
 
     def autocast(self) -> AbstractContextManager:
@@ -65,7 +65,7 @@ class Machine:
         return outcome
 
 
-def _has_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     """Whether bf16 products run in hardware. Emulated, they are slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)

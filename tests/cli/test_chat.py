@@ -13,7 +13,7 @@ from tests import tiny
 
 @pytest.fixture
 def chat(monkeypatch, capsys):
-    monkeypatch.setattr("rlhf.engine.machine._has_bf16", lambda device: False)
+    monkeypatch.setattr("rlhf.engine.machine.has_bf16", lambda device: False)
 
     def talk(typed, *arguments):
         monkeypatch.setattr("sys.stdin", io.StringIO(typed))

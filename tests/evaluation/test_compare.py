@@ -16,7 +16,7 @@ SHORT = CompareConfig(max_new_tokens=10)
 
 @pytest.fixture(autouse=True)
 def in_fp32(monkeypatch):
-    monkeypatch.setattr("rlhf.engine.machine._has_bf16", lambda device: False)
+    monkeypatch.setattr("rlhf.engine.machine.has_bf16", lambda device: False)
 
 
 def always_first(prompts, firsts, seconds):

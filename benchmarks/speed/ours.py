@@ -1,0 +1,65 @@
+"""rlhf's side. Each function returns every round's seconds and tokens; a trainer's come from its metrics.jsonl."""
+
+import time
+
+import numpy as np
+
+import rlhf
+from benchmarks.speed.work import RANK, RATE
+from rlhf.data.tally import Tally
+from rlhf.evaluation.config import ReplyConfig
+from rlhf.evaluation.lineup import Lineup
+from rlhf.stored import StoredStage
+
+
+def _shared(work):
+    lora = rlhf.LoRA(RANK) if work.lora else None
+    return {"lora": lora, "learning_rate": RATE, "precision": work.precision, "split": rlhf.Split(0, 0)}
+
+
+def _rounds(work, folder):
+    rows = StoredStage(folder / "run").rows("metrics.jsonl")
+    return [np.reshape([row[key] for row in rows], (-1, work.steps)).sum(1).tolist() for key in ("seconds", "tokens")]
+
+
+def ppo(work, folder):
+    config = rlhf.PPOConfig(
+        iterations=work.rounds,
+        prompts_per_iteration=work.batch,
+        samples_per_prompt=work.samples,
+        max_new_tokens=work.max_new_tokens,
+        max_length=work.max_tokens + work.max_new_tokens,
+        epochs=work.epochs,
+        critic="separate",
+        critic_warmup=0,
+        guard=None,  # the peer makes no checks either
+        cuda_graphs=work.cuda_graphs,
+        **_shared(work),
+    )
+    rlhf.PPOTrainer(work.model, work.data, config, rewards=[folder.parent / "reward"], output=folder / "run").train()
+    return _rounds(work, folder)
+
+
+def reward(work, folder):
+    config = rlhf.RewardConfig(epochs=work.rounds, batch_size=work.batch, **_shared(work))
+    rlhf.RewardTrainer(work.model, work.data, config, output=folder / "run").train()
+    return _rounds(work, folder)
+
+
+def sft(work, folder):
+    config = rlhf.SFTConfig(epochs=work.rounds, batch_size=work.batch, **_shared(work))
+    rlhf.SFTTrainer(work.model, work.data, config, output=folder / "run").train()
+    return _rounds(work, folder)
+
+
+def sample(work, folder):
+    """What `rlhf sample` does once its model has loaded."""
+    lineup = Lineup([work.model], ReplyConfig(max_new_tokens=work.max_new_tokens))
+    policy, seconds, tokens = lineup.load(0, chat=True), [], []
+    for luck in range(work.rounds):
+        start = time.perf_counter()
+        _, (ids,) = lineup.fitting([row["prompt"] for row in work.data], Tally())
+        drawn = lineup.draw(0, policy, ids, work.samples, luck)
+        seconds.append(time.perf_counter() - start)
+        tokens.append(sum(len(each.passage.ids) for each in drawn))
+    return seconds, tokens

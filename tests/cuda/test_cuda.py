@@ -1,0 +1,70 @@
+"""The real kernels against the plain paths. `make gpu-check` runs these; without a GPU, on a CPU's own paths."""
+
+import numpy as np
+import pytest
+import torch
+
+from rlhf import PPOConfig, PPOTrainer
+from rlhf.engine.sampler import sample
+from tests import tiny
+from tests.engine.test_network import passages
+from tests.engine.test_sampler import KEYS, PROMPTS
+from tests.trainers.stages import STAGES, trainer
+
+pytestmark = pytest.mark.gpu
+ON_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def no_fast_path_gives_way(capsys):
+    yield
+    assert "the fast path" not in capsys.readouterr().err
+
+
+def near(ours, plain, share):
+    return (ours.cpu().float() - plain).norm() < share * plain.norm()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@pytest.mark.parametrize("kind", tiny.FAMILIES)
+def test_log_probs_and_gradients_match_plain_transformers_on_a_cpu(kind, precision, sft, policy):
+    ours, plain = policy(sft(kind).model, precision=precision), tiny.plain_model(sft(kind).model).requires_grad_(True)
+    assert (ours.machine.device.type == "cuda") == ON_GPU
+    assert ours.varlen == (ON_GPU and precision == "bf16" and kind != "bloom")
+    got = ours.log_probs(passages(), 0.7)[:, 0]
+    expected = torch.cat([tiny.plain_log_probs(plain, passage, 0.7)[0] for passage in passages()])
+    (got.sum().cpu() + expected.sum()).backward()
+    trained = [name for name, parameter in ours.loaded.model.named_parameters() if parameter.requires_grad]
+    slopes = [
+        torch.cat([model.get_parameter(n).grad.flatten() for n in trained]) for model in (ours.loaded.model, plain)
+    ]
+    assert near(got, expected, 0.02 if precision == "bf16" else 1e-4)
+    assert near(*slopes, 0.15 if precision == "bf16" else 1e-3)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("kind", tiny.FAMILIES)
+def test_the_sampler_draws_from_the_current_weights(kind, graphs, sft, policy):
+    ours = policy(sft(kind).model, precision="bf16", cuda_graphs=graphs)
+    for _ in range(2):
+        drawn = sample(ours, PROMPTS, KEYS, 4, 40)
+        scored = torch.cat(ours.log_probs_of([each.passage for each in drawn]))[:, 0].cpu().numpy()
+        assert np.abs(np.concatenate([each.log_probs for each in drawn]) - scored).mean() < 0.05
+        with torch.no_grad():
+            for parameter in ours.parameters():
+                parameter.add_(torch.randn_like(parameter) / 10)
+    assert ours.replays == (graphs and ON_GPU)
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora": None}, {"activation_checkpointing": True}])
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_stage_trains_in_bf16(stage, lora, sft, tmp_path):
+    trainer(stage, sft().model, tmp_path, precision="bf16", cuda_graphs=True, **lora).train()
+    assert all(row["skipped"] == 0 for row in tiny.rows_of(tmp_path / "metrics.jsonl"))
+
+
+@pytest.mark.parametrize("critic", ["separate", "head"])
+def test_ppo_learns(critic, sft, reward, tmp_path):
+    config = PPOConfig(iterations=20, max_new_tokens=16, learning_rate=3e-3, temperature=0.5, critic=critic, guard=None)
+    prompts = [row["question"] for row in tiny.questions(800)]
+    assert PPOTrainer(sft().model, prompts, config, rewards=[reward().model], output=tmp_path).train().gain_low > 0
