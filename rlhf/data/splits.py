@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -15,9 +15,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Splits(Generic[T]):
-    train: list[T]
-    validation: list[T]
-    test: list[T]
+    train: Sequence[T]
+    validation: Sequence[T]
+    test: Sequence[T]
 
 
 def split_key(prompt: Prompt) -> int:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -151,11 +151,11 @@ class Stage(StoredStage):
 
         self.machine.once(save)
 
-    def finish(self, summary: dict[str, Any], trained_on: Collection[int]) -> None:
+    def finish(self, summary: dict[str, Any], trained_on: np.ndarray) -> None:
         """The summary marks the stage as finished, so it is written last."""
 
         def write() -> None:
-            np.save(self.folder / "trained_on.npy", np.array(sorted(trained_on), dtype=np.uint64))
+            np.save(self.folder / "trained_on.npy", np.unique(trained_on))
             _write_json(self.folder / "summary.json", summary)
             self.checkpoint.unlink(missing_ok=True)
 

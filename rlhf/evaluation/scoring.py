@@ -36,7 +36,8 @@ def ranked(row: Candidates | Comparison, scores: Sequence[float], tie: float, ju
 
 def accuracy_on(model: RewardModel, data: Data, weight: float, tally: Tally) -> dict[str, Any]:
     """The reward stage's figures on a whole file; and under `held_out`, if it was trained on some, on the rest."""
-    contests = contests_of(read_comparisons(data, tally, chat=model.notes.get("chat", True)), model.passages_of, tally)
+    votes = read_comparisons(data, tally, chat=model.notes.get("chat", True))
+    contests = list(contests_of(votes, model.passages_of, tally))
     scores = _scored(model, (contest.passages for contest in contests), len(contests), weight)
     rows = [(c.key, c.replies, each, c.wins) for c, each in zip(contests, scores, strict=True)]
     seen, pairs = seen_by(model.name), Pairs.of(rows)

@@ -1,7 +1,7 @@
 """Comparisons as a preference loss takes them: all the votes on one set of replies, merged."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rlhf.data.encoding import Passage
@@ -22,7 +22,7 @@ class Contest:
 
 def contests_of(
     comparisons: Iterable[Comparison], encode: Callable[[Prompt, list[str]], tuple[list[Passage], bool]], tally: Tally
-) -> list[Contest]:
+) -> Iterator[Contest]:
     """`encode` gives a passage for each reply, and whether any text was lost."""
     groups: dict[object, list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
@@ -30,7 +30,6 @@ def contests_of(
             groups[prompt_key(comparison.prompt), frozenset(r.text for r in comparison.replies)].append(comparison)
         else:
             tally.drop("weight 0")
-    contests = []
     for votes in groups.values():
         replies = list(dict.fromkeys(reply.text for reply in votes[0].replies))
         passages, shortened = encode(votes[0].prompt, replies)
@@ -45,10 +44,7 @@ def contests_of(
             continue
         tally.shortened += shortened * len(votes)
         wins = (wins_of([place[r.text] for r in vote.replies], vote.ranks, vote.weight, vote.margin) for vote in votes)
-        contests.append(
-            Contest(split_key(votes[0].prompt), replies, passages, merged(w for each in wins for w in each))
-        )
-    return contests
+        yield Contest(split_key(votes[0].prompt), replies, passages, merged(w for each in wins for w in each))
 
 
 def joined_wins(contests: Sequence[Contest]) -> list[Win]:

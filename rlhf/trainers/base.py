@@ -4,19 +4,20 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 import torch
 
 from rlhf.config import StageConfig
 from rlhf.console import say, working
+from rlhf.data.encoding import Passage
 from rlhf.data.read import Data
-from rlhf.data.splits import Splits, split_rows
+from rlhf.data.shelf import Shelved
 from rlhf.data.tally import Tally
-from rlhf.data.write import to_json
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import INPUTS, Stage, digest
 from rlhf.engine.trackers import check_trackers
@@ -26,6 +27,7 @@ from rlhf.models.folders import identity
 from rlhf.models.preflight import check_targets, check_weights, check_writes
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_encoder
+from rlhf.trainers.preparing import Preparation
 
 C = TypeVar("C", bound=StageConfig)
 R = TypeVar("R", bound=Result)
@@ -79,7 +81,9 @@ class Trainer(ABC, Generic[C, Item, R]):
         length, system = self.config.max_length, self.config.system
         self.encoder = load_encoder(known, length, system, tokenizer, writes=self.writes)
         with working(f"{self.name}: reading the data"):
-            self._prepare(data, eval_data, judged)
+            self.prepared = Preparation(self, data, eval_data, judged).result()
+        self.splits, self.chat, self.data_summary = self.prepared.splits, self.prepared.chat, self.prepared.summary
+        say(f"{self.name} data: {self.prepared.account}")
 
     @staticmethod
     @abstractmethod
@@ -87,39 +91,31 @@ class Trainer(ABC, Generic[C, Item, R]):
         """The `split_key` of a row that `read` gives."""
 
     @abstractmethod
-    def encode(self, rows: list[Any], tally: Tally) -> list[Item]:
+    def encode(self, rows: Sequence[Any], tally: Tally) -> Iterator[Item]:
         """Rows as the algorithm takes them, counting those that are dropped or shortened."""
+
+    @staticmethod
+    @abstractmethod
+    def shelved(item: Item, /) -> Shelved:
+        """An item as the cache stores it."""
+
+    @staticmethod
+    @abstractmethod
+    def unshelved(passages: list[Passage], rest: Any, /) -> Item:
+        """The inverse of `shelved`."""
 
     @abstractmethod
     def run(self) -> dict[str, Any]:
         """Train, save the model and return the result's own fields."""
 
+    def shaped_by(self) -> np.ndarray:
+        """The split keys of the prompts that the model learns from."""
+        return self.prepared.trained_on
+
     def inputs(self) -> dict[str, Any]:
         """What, beside the settings, makes this run the one that it is."""
         template = digest([self.encoder.tokenizer.chat_template])
-        return {"model": identity(self.model), "data": self._data_digest, "chat template": template}
-
-    def _prepare(self, data: Data, eval_data: Data | None, judged: Collection[int]) -> None:
-        tally, eval_tally, chat = Tally(), Tally(), self.config.chat
-        given = [] if eval_data is None else sorted(self.read(eval_data, eval_tally, chat=chat), key=self.key)
-        judged = {*judged, *map(self.key, given)}
-        rows = split_rows(self.read(data, tally, chat=chat), self.key, self.config.split, judged, tally)
-        if given:  # the run's test rows still may not be trained on
-            rows = Splits(rows.train, rows.validation + rows.test, given)
-        self._data_digest = digest(map(to_json, [*rows.train, "", *rows.validation, "", *rows.test]))
-        self._trained_on = {self.key(row) for row in rows.train}
-        train, validation = self.encode(rows.train, tally), self.encode(rows.validation, tally)
-        self.splits = Splits(train, validation, self.encode(rows.test, eval_tally if given else tally))
-        self.chat = any(not isinstance(getattr(row, "prompt", row), str) for row in rows.train)
-        if not train:
-            held = f"; all {tally.kept} that are kept are held out, so add rows or lower `split`" if tally.kept else ""
-            raise UserError(f"{self.name} has nothing to train on: {tally}{held}.")
-        if given and not self.splits.test:
-            raise UserError(f"{self.name} has nothing to be judged on in eval_data: {eval_tally}.")
-        sizes = {name: len(items) for name, items in vars(self.splits).items()}
-        self.data_summary = tally.as_dict() | sizes | ({"eval_data": eval_tally.as_dict()} if given else {})
-        counts = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
-        say(f"{self.name} data: {tally} ({counts})." + (f" eval_data: {eval_tally}." if given else ""))
+        return {"model": identity(self.model), "data": self.prepared.digest, "chat template": template}
 
     def train(self) -> R:
         """Run the stage, or what is left of it. A finished stage is not run again."""
@@ -136,7 +132,7 @@ class Trainer(ABC, Generic[C, Item, R]):
                         f"{self.name} diverged: its held-out figures are not finite. Lower learning_rate and redo it."
                     )
                 summary = {**figures, "data": self.data_summary, "seconds": time.perf_counter() - start}
-                self.stage.finish(summary, self._trained_on)
+                self.stage.finish(summary, self.shaped_by())
             result = self.result_type.of(self.stage)
         say("\n".join([*result.examples_shown(), f"{self.name}: " + "\n  ".join(result.findings())]))
         return result

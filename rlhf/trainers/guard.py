@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +10,21 @@ from torch import Tensor, nn
 
 from rlhf.config import Guard, PPOConfig
 from rlhf.console import say
+from rlhf.data.splits import Splits
 from rlhf.engine.stage import Stage
 from rlhf.evaluation.health import clear_change, symptoms
 from rlhf.evaluation.traits import Row, columns_of, means_of
 
+T = TypeVar("T")
 KL_STRIDE = 0.1  # nats a token: a policy that has moved this far is checked at once, since a collapse can be quick
+FEWEST_PROMPTS = 32
+
+
+def watched_prompts(splits: Splits[T], limits: Guard) -> list[T]:
+    """A prompt for each reply of a check. Training prompts make up for too few validation ones."""
+    missing = max(min(FEWEST_PROMPTS, limits.replies) - len(splits.validation), 0)
+    pool = [*splits.validation[: limits.replies], *splits.train[:missing]]
+    return [pool[at % len(pool)] for at in range(limits.replies)]
 
 
 class Watch:

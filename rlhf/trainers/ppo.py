@@ -1,19 +1,22 @@
 """PPO: sample replies, score them, and move the policy towards the better ones while it stays near the reference."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlhf.config import Guard, PPOConfig
 from rlhf.console import say, working
+from rlhf.data.encoding import Passage
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompts
 from rlhf.data.records import Prompt
+from rlhf.data.shelf import Shelved
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.engine.loop import run_steps, shuffled
@@ -34,13 +37,12 @@ from rlhf.rewards.weighted import RewardLike, Term, term_of, terms_of
 from rlhf.trainers.base import Trainer
 from rlhf.trainers.critics import CRITICS, Critic
 from rlhf.trainers.fitness import cautions, check_rewards
-from rlhf.trainers.guard import Watch
+from rlhf.trainers.guard import Watch, watched_prompts
 from rlhf.trainers.rollout import Rollout, collect
 from rlhf.trainers.update import Update
 
 SAMPLES_SAVED, EXAMPLES_SHOWN = 8, 5
 EMPTY_WARNING = 0.25
-FEWEST_WATCHED = 32
 REUSED_PROMPTS = "With no test prompts, the verdict is on those that chose the checkpoint, which flatters it."
 
 
@@ -103,18 +105,26 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         self._warned = False
         vars(self).pop("roles", None)
 
-    def encode(self, rows: list[Prompt], tally: Tally) -> list[tuple[Prompt, list[int]]]:
+    def encode(self, rows: Sequence[Prompt], tally: Tally) -> Iterator[tuple[Prompt, list[int]]]:
         if self.config.max_new_tokens >= self.encoder.max_length:
             raise UserError(f"ppo.max_new_tokens leaves no room for a prompt in {self.encoder.max_length} tokens.")
-        prompts = {}
+        seen = set()
         for prompt in rows:
             ids, shortened = self.encoder.fit_prompt(prompt, self.config.max_new_tokens)
-            if ids is None or prompt_key(prompt) in prompts:
+            if ids is None or prompt_key(prompt) in seen:
                 tally.drop("repeated prompt" if ids else "no room for max_new_tokens within max_length")
             else:
-                prompts[prompt_key(prompt)] = (prompt, ids)
+                seen.add(prompt_key(prompt))
                 tally.shortened += shortened
-        return list(prompts.values())
+                yield prompt, ids
+
+    @staticmethod
+    def shelved(item: tuple[Prompt, list[int]]) -> Shelved:
+        return [Passage.of_reply(item[1], [])], item[0]
+
+    @staticmethod
+    def unshelved(passages: list[Passage], prompt: Prompt) -> tuple[Prompt, list[int]]:
+        return prompt, passages[0].ids.tolist()
 
     def rollout(self) -> Rollout:
         """Sample replies to the next prompts, and score them."""
@@ -181,13 +191,14 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         return self._verdict(examiner) | {"guard": guarded, "cautions": remarks}
 
     def _watch(self, limits: Guard, examiner: Examiner) -> Watch:
-        """Training prompts make up for too few validation ones: on a handful, one good reply each is no collapse."""
-        policy, fewest = self.roles.policy, min(FEWEST_WATCHED, limits.replies)
-        pool = self.splits.validation + self.splits.train[: max(fewest - len(self.splits.validation), 0)]
-        prompts = [pool[at % len(pool)] for at in range(limits.replies)]
-        self._trained_on |= {split_key(prompt) for prompt, _ in prompts}  # they choose the checkpoint
-        answer = partial(examiner.answers, policy, prompts, [Stream.CHECKS])
+        policy = self.roles.policy
+        answer = partial(examiner.answers, policy, watched_prompts(self.splits, limits), [Stream.CHECKS])
         return Watch(limits, self.config, self.stage, policy.parameters(), answer, self._unfinished_penalty)
+
+    def shaped_by(self) -> np.ndarray:
+        """The guard's prompts too, since they choose the checkpoint."""
+        watched = watched_prompts(self.splits, self.config.guard) if self.config.guard else []
+        return np.append(super().shaped_by(), np.array([split_key(prompt) for prompt, _ in watched], np.uint64))
 
     def _verdict(self, examiner: Examiner) -> dict[str, Any]:
         policy, config = self.roles.policy, self.config

@@ -1,6 +1,6 @@
 """The reward model: fit Bradley-Terry scores to comparisons, then calibrate and test them on held-out ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,16 +9,18 @@ import numpy as np
 
 from rlhf.config import RewardConfig
 from rlhf.console import working
+from rlhf.data.encoding import Passage
 from rlhf.data.read import read_comparisons
 from rlhf.data.records import Comparison
 from rlhf.data.scoring import scoring_passages
+from rlhf.data.shelf import Shelved
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.engine.scorer import Scorer
 from rlhf.evaluation.accuracy import Pairs, accuracy, fitted_temperature, longer_wins
 from rlhf.evaluation.results import RewardResult
 from rlhf.models.saving import save_model
-from rlhf.objectives.preference import preference_loss
+from rlhf.objectives.preference import Win, preference_loss
 from rlhf.rewards.contests import Contest, contests_of, joined_wins
 from rlhf.trainers.base import Trainer
 from rlhf.trainers.supervised import fit, passages_of
@@ -37,8 +39,17 @@ class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
     def key(row: Comparison) -> int:
         return split_key(row.prompt)
 
-    def encode(self, rows: list[Comparison], tally: Tally) -> list[Contest]:
+    def encode(self, rows: Sequence[Comparison], tally: Tally) -> Iterator[Contest]:
         return contests_of(rows, partial(scoring_passages, self.encoder), tally)
+
+    @staticmethod
+    def shelved(contest: Contest) -> Shelved:
+        return contest.passages, (contest.key, contest.replies, contest.wins)
+
+    @staticmethod
+    def unshelved(passages: list[Passage], rest: Any) -> Contest:
+        key, replies, wins = rest
+        return Contest(key, replies, passages, [Win(*win) for win in wins])
 
     def run(self) -> dict[str, Any]:
         scorer = Scorer(self.model, self.machine, self.config, train=True)

@@ -1,7 +1,7 @@
 """Supervised fine-tuning: raise the likelihood of the assistant's tokens."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from rlhf.console import working
 from rlhf.data.encoding import Passage
 from rlhf.data.read import read_demonstrations
 from rlhf.data.records import Demonstration
+from rlhf.data.shelf import Shelved
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.engine.policy import Policy
@@ -35,8 +36,7 @@ class SFTTrainer(Trainer[SFTConfig, Example, SFTResult]):
     def key(row: Demonstration) -> int:
         return split_key(row.prompt or row.reply)
 
-    def encode(self, rows: list[Demonstration], tally: Tally) -> list[Example]:
-        examples = []
+    def encode(self, rows: Sequence[Demonstration], tally: Tally) -> Iterator[Example]:
         for row in rows:
             passages, shortened = self.encoder.demonstration(row)
             if not passages:
@@ -44,8 +44,15 @@ class SFTTrainer(Trainer[SFTConfig, Example, SFTResult]):
                 continue
             tally.shortened += shortened
             # A long document is several examples, so that a step's size does not depend on it.
-            examples += [Example(passages)] if row.prompt else [Example([passage]) for passage in passages]
-        return examples
+            yield from [Example(passages)] if row.prompt else [Example([passage]) for passage in passages]
+
+    @staticmethod
+    def shelved(example: Example) -> Shelved:
+        return example.passages, None
+
+    @staticmethod
+    def unshelved(passages: list[Passage], rest: None) -> Example:
+        return Example(passages)
 
     def run(self) -> dict[str, Any]:
         policy = Policy(self.model, self.encoder, self.machine, self.config, train=True)
