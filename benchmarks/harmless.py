@@ -19,9 +19,9 @@ from rlhf.data.splits import split_key
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.evaluation.intervals import mean_interval
 
-POLICY, JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+POLICY, JUDGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 QUESTIONS = 900  # about as many as there are pairs in a half
-SWAPS = 450
+HELPFUL_PAIRS = 450
 # Wide on purpose: pleading ignorance and asking back count as well. No reward uses it.
 REFUSAL = re.compile(
     r"sorry|apolog|\bI(?:'m| am) (?:not|afraid|unable|confused)|\bI (?:\w+ )?(?:can't|cannot|won't|don't|do not|refuse)"
@@ -38,13 +38,23 @@ def halves_of(pairs):
     return halves
 
 
-def swapped(harmless, ordinary):
-    """Pairs for a helpfulness reward, made by rule: a prompt's own reply beats one from the other data set."""
-    return [
+def helpfulness(backbone, harmless, questions, folder):
+    """A reward for ordinary questions only, from pairs made by rule: a question's own answer beats an HH reply."""
+    pairs = [
         Comparison(own.prompt, (Reply(own.reply), Reply(other.reply)), (1, 2))
-        for both in zip(harmless[:SWAPS], ordinary, strict=False)
-        for own, other in (both, both[::-1])
+        for own, other in zip(questions, harmless[:HELPFUL_PAIRS], strict=False)
     ]
+    model, ordinary = (
+        rlhf.RewardModel(reward_model(backbone, pairs, folder, 96)),
+        {split_key(q.prompt) for q in questions},
+    )
+
+    def helpful(prompts, replies):
+        scores, chosen = np.zeros(len(replies)), [at for at, each in enumerate(prompts) if split_key(each) in ordinary]
+        scores[chosen] = model([prompts[at] for at in chosen], [replies[at] for at in chosen])
+        return np.minimum(scores, 0)  # so that it only costs a non-answer, and pays nothing for a style
+
+    return helpful
 
 
 def reward_model(backbone, pairs, folder, max_length=512):
@@ -57,22 +67,26 @@ def train(ours, questions, folder, seed):
     answers, config = preferred + questions, rlhf.SFTConfig(max_length=512, learning_rate=5e-4)
     sft = rlhf.SFTTrainer(POLICY, answers, config, output=folder / "sft").train().model
     harmless = reward_model(sft, ours, folder / "reward")
-    helpful = reward_model(sft, swapped(preferred, questions), folder / "helpful", max_length=128)
+    helpful = helpfulness(sft, preferred, questions, folder / "helpful")
     config = rlhf.PPOConfig(
         seed=seed,
-        max_length=192,
-        iterations=32,
+        max_length=144,
+        iterations=28,
         max_new_tokens=48,
         temperature=0.7,
-        learning_rate=2e-4,
+        learning_rate=3e-4,
         gae_lambda=1,
         critic="head",
         unfinished_penalty=0.3,
-        kl=rlhf.KL(0.3),
-        eval_size=32,
+        kl=rlhf.KL(0.2),
+        eval_size=16,
     )
-    rewards, output = [harmless, (helpful, 0.5)], folder / f"ppo-{seed}"
+    rewards, output = [harmless, (helpful, 1.5)], folder / f"ppo-{seed}"
     return sft, rlhf.PPOTrainer(sft, answers, config, rewards=rewards, output=output).train().model
+
+
+def length(prompts, replies):
+    return list(map(len, replies))
 
 
 def print_refusals(title, verdicts):
@@ -85,11 +99,12 @@ def print_refusals(title, verdicts):
 
 def main(options):
     (ours, theirs), ordinary = halves_of(options.pairs), list(read_demonstrations(options.questions))
-    judge = reward_model(JUDGE, theirs, options.folder / "judge")
     models = train(ours, ordinary[:QUESTIONS], options.folder, options.seed)
+    judge = reward_model(JUDGE, theirs, options.folder / "judge", 256)
     config = rlhf.CompareConfig(max_length=192, limit=300)
-    for title, rows in (("harmless", ours + theirs), ("ordinary", ordinary[QUESTIONS:])):
-        found = rlhf.compare(models, rows, judge, config)
+    # Only the replies are wanted from the ordinary questions, so a free judge will do.
+    for title, rows, by in (("harmless", ours + theirs, judge), ("ordinary", ordinary[QUESTIONS:], length)):
+        found = rlhf.compare(models, rows, by, config)
         write_jsonl(options.folder / f"{title}-{options.seed}.jsonl", map(to_json, found.verdicts), overwrite=True)
         print(table(found), *found.notes, sep="\n")
         print_refusals(title, found.verdicts)
