@@ -153,7 +153,7 @@ class Guard:
     patience: int = 5
     """Iterations that a policy may stay unhealthy before the run stops."""
     max_kl: float | None = None
-    """Nats a reply. Default: the largest of 15, 0.75 a token and twice kl.target."""
+    """Nats a reply. Default: the largest of 15, 0.6 a token and twice kl.target."""
     max_length_change: float = 3.0
     """Times that the mean length may grow or shrink."""
     max_unfinished: float = 0.4

@@ -12,7 +12,7 @@ from rlhf.evaluation.intervals import mean_interval
 from rlhf.evaluation.traits import Columns, means_of
 
 LEVEL = 0.998  # strict, because a run is tested for several signs at each of many checks
-KL_A_REPLY, KL_A_TOKEN = 15.0, 0.75
+KL_A_REPLY, KL_A_TOKEN = 15.0, 0.6
 
 
 def clear_change(now: Columns, then: Columns, name: str, level: float = LEVEL) -> int:

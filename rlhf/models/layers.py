@@ -20,7 +20,7 @@ def fuse_layers(model: nn.Module) -> None:
         if _is_plain_lora(layer):
             layer.forward = _adapted(layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight)
         elif type(layer).__name__ in RMS_NORMS:
-            layer.forward = partial(_rms_norm, layer)
+            layer.forward = partial(_rms_norm, layer.weight, layer.variance_epsilon)
         elif type(layer) is NewGELUActivation:  # which is eight operations, each keeping a tensor
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
 
@@ -65,11 +65,11 @@ def _adapted(layer: Any, down: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]
     return forward
 
 
-def _rms_norm(layer: Any, x: Tensor) -> Tensor:
-    if x.device.type == "cpu" and not layer.weight.requires_grad and x.requires_grad:
-        return _FrozenRMSNorm.apply(x, layer.weight.to(x.dtype), layer.variance_epsilon)
+def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    if x.device.type == "cpu" and not weight.requires_grad and x.requires_grad:
+        return _FrozenRMSNorm.apply(x, weight.to(x.dtype), epsilon)
     with torch.autocast(x.device.type, enabled=False):
-        return nn.functional.rms_norm(x, layer.weight.shape, layer.weight.to(x.dtype), layer.variance_epsilon)
+        return nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), epsilon)
 
 
 class _FrozenRMSNorm(torch.autograd.Function):

@@ -5,6 +5,7 @@ that are equal share their memory, so under LoRA all four hold one copy of the b
 """
 
 import hashlib
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +25,8 @@ from rlhf.models.folders import base_of, read_config, read_notes, reading
 from rlhf.models.layers import fuse_layers
 from rlhf.models.preflight import check_writes
 
-_frozen: WeakValueDictionary[tuple, nn.Parameter] = WeakValueDictionary()
+# For each place in a base model, every living tensor there: any one of them may be freed before the others.
+_frozen: dict[tuple, WeakValueDictionary[int, nn.Parameter]] = defaultdict(WeakValueDictionary)
 
 
 @dataclass(frozen=True)
@@ -149,9 +151,9 @@ def _place(core: Any, device: torch.device) -> None:
         parameter.data = parameter.data.to(device)
         if not parameter.requires_grad:
             slot = (core.name_or_path, key.replace(".base_layer", ""), parameter.dtype, parameter.device)
-            twin = _frozen.setdefault(slot, parameter)
-            if twin is not parameter and not twin.requires_grad and torch.equal(twin, parameter):
-                parameter.data = twin.data
+            twins = (each for each in list(_frozen[slot].values()) if not each.requires_grad)
+            parameter.data = next((twin for twin in twins if torch.equal(twin, parameter)), parameter).data
+            _frozen[slot][id(parameter)] = parameter
     core.to(device)
 
 

@@ -1,5 +1,7 @@
 """The packed and padded passes against plain transformers, one sequence at a time."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -106,3 +108,10 @@ def test_bf16_keeps_the_precision_of_logits_far_from_zero():
     assert (
         logprobs.Vocabulary(weight, torch.bfloat16, 1.0).log_probs(hidden, targets)[:, 0] - exact
     ).abs().max() < 0.02
+
+
+def test_base_weights_stay_shared_after_the_first_model_that_held_them_is_freed(policy, tmp_path):
+    first, second = policy(tiny.save_model(tmp_path)), policy(tmp_path)
+    del first
+    gc.collect()
+    assert len({each.core.lm_head.weight.data_ptr() for each in (second, policy(tmp_path))}) == 1
