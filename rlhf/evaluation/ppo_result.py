@@ -71,7 +71,8 @@ class PPOResult(Result):
             return "No prompt was held out, so there is no verdict. Add prompts or set eval_data."
         words = "not clearly better" if self.verdict == "unclear" else self.verdict
         by = "its training reward" if self.judge_win_rate is None else "the judge"
-        return f"By {by}, the policy is {words} than the reference, on {self.prompts:,} held-out prompts."
+        then = " It is an early checkpoint of a run that then went wrong." * bool(self.guard and self.guard["symptoms"])
+        return f"By {by}, the policy is {words} than the reference, on {self.prompts:,} held-out prompts.{then}"
 
     def _wins(self) -> Iterator[str]:
         for prefix, by in (("judge_", "the judge"), ("", "its training reward")):

@@ -115,6 +115,8 @@ def _curve(key: str, title: str, unit: str, metrics: Sequence[Row], checks: Sequ
         axes.plot(*points, ".-" if points.shape[1] < 10 else "-", color=BLUE, linewidth=1.2, label="training")
     _draw_checks(axes, checks, "step", key)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if key == "learning_rate":
+        axes.yaxis.set_major_formatter("{x:.1e}")
     if key in SHARES:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         top = max(axes.get_ylim()[1], 0.2)

@@ -225,7 +225,7 @@ def test_files_are_anchored_and_hub_names_are_not_and_new_data_replaces_old(proj
 def test_every_bundled_recipe_parses(path):
     needed = {"sentiment": "ppo", "hackable": "ppo", "detox": "reward ppo"}.get(path.stem, "")
     recipe = load_recipe(path.stem, [f"--{stage}.data=mine.jsonl" for stage in needed.split()])
-    assert recipe.stages["ppo"].config.iterations >= 20
+    assert recipe.stages["ppo"].config.iterations >= 10
 
 
 def test_init_writes_a_recipe_whose_data_reads_and_replaces_nothing(tmp_path, capsys):

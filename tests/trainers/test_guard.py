@@ -106,7 +106,7 @@ def test_a_hacked_reward_ends_with_an_earlier_model_that_gained_also_after_an_in
     result = hacking(sft().model, tmp_path / "whole").train()
     guard, said = result.guard, " ".join(result.findings())
     assert guard["stopped"] and 0 < guard["kept"] < guard["ill_since"] < guard["iterations"] < 60
-    assert result.gain_low > 0
+    assert result.gain_low > 0 and "then went wrong" in result.findings()[0]
     assert "The guard stopped the run" in said and all(words in said for words in guard["symptoms"].values())
 
     by_hand = hacking(sft().model, None)
