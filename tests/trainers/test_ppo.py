@@ -344,4 +344,4 @@ def test_the_verdict_remarks_on_a_large_change_of_length(after, remarked):
     figures = dict.fromkeys(["win_rate", "low", "high", "reward_before", "reward_after", "kl"], 0.8)
     figures |= {"finished_before": 1, "finished_after": 1}
     result = PPOResult(model=None, seconds=1, data={}, prompts=9, length_before=35, length_after=after, **figures)
-    assert ("change of length" in "\n".join(result.findings())) == remarked
+    assert ("So large a change" in "\n".join(result.findings())) == remarked
