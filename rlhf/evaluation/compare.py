@@ -10,6 +10,7 @@ import numpy as np
 
 from rlhf.console import working
 from rlhf.data.encoding import Passage
+from rlhf.data.formats.base import FIRST, SECOND, TIE
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompts
 from rlhf.data.records import Candidates, Comparison, Prompt, Reply
@@ -33,7 +34,7 @@ from rlhf.ratings.votes import votes_in
 from rlhf.rewards.model import RewardModel
 from rlhf.stored import seen_by, stages_behind
 
-RANKS = {1.0: (1, 2), 0.5: (1, 1), 0.0: (2, 1)}
+RANKS = {1.0: FIRST, 0.5: TIE, 0.0: SECOND}
 
 
 def compare(

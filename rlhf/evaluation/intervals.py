@@ -39,6 +39,6 @@ def share_interval(outcomes: np.ndarray, clusters: Sequence[int]) -> Interval:
     return Interval(share, max(centre - spread, 0.0), min(centre + spread, 1.0))
 
 
-def credit(differences: np.ndarray) -> np.ndarray:
+def credit(differences: np.ndarray | float) -> np.ndarray:
     """1 for a win, 0 for a loss and a half for equal scores, so that a constant scorer gets 50%."""
     return (np.sign(differences) + 1) / 2

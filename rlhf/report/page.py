@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader
 from rlhf.atomic import replacing
 from rlhf.data.splits import split_key
 from rlhf.errors import UserError
+from rlhf.evaluation.intervals import credit
 from rlhf.evaluation.ppo_result import PPOResult
 from rlhf.evaluation.results import Result
 from rlhf.evaluation.stages import RESULTS, TITLES
@@ -97,7 +98,7 @@ def _boards(rows: Sequence[Row]) -> Iterator[tuple[str, Leaderboard]]:
     for score, title in (("judge", "By the judge"), ("reward", "By the training reward")):
         if rows and score in rows[0]["after"]:
             gains = ((_gain(row, score), split_key(row["prompt"])) for row in rows)
-            yield title, rate(Vote("PPO", "Reference", (1 + (g > 0) - (g < 0)) / 2, key) for g, key in gains)
+            yield title, rate(Vote("PPO", "Reference", float(credit(g)), key) for g, key in gains)
 
 
 def _side_by_side(rows: Sequence[Row], score: str) -> dict[str, list[Row]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlhf.console import working
 from rlhf.data.records import Prompt
+from rlhf.evaluation.intervals import credit
 from rlhf.rewards.weighted import Term, weighted_sum
 
 
@@ -60,7 +61,7 @@ class ScoreJudge(Judge):
         self._scores = [[scores[place] for place in enumerate(each)] for each in replies]
         return [
             [
-                Verdict((1 + (a > b) - (a < b)) / 2, {"scores": [a, b]})
+                Verdict(float(credit(a - b)), {"scores": [a, b]})
                 for a, b in zip(self._scores[first], self._scores[second], strict=True)
             ]
             for first, second in pairs

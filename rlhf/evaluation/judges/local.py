@@ -8,6 +8,7 @@ from rlhf.data.encoding import Passage
 from rlhf.data.records import Prompt
 from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
+from rlhf.evaluation.intervals import credit
 from rlhf.evaluation.judges.pairwise import Answer, PairwiseJudge, Question
 from rlhf.models.tokenizers import load_encoder
 
@@ -26,12 +27,13 @@ class LocalJudge(PairwiseJudge):
     def answers(self, questions: Sequence[Question]) -> list[Answer]:
         """A question that is too long for the model fails: cutting it could cut what decides it."""
         policy = Policy(str(self.folder), self.encoder, Machine(), SharedConfig(), train=False)
-        starts, answers = range(0, len(questions), BATCH), []
+        starts = range(0, len(questions), BATCH)
+        answers: list[Answer] = []
         with progress(self.name, len(starts)) as advance:
             for start in starts:
                 choices = [self._passages(question) for question in questions[start : start + BATCH]]
                 scored = iter(rows[:, 0].sum().item() for rows in policy.log_probs_of([p for c in choices for p in c]))
-                answers += [_likelier(next(scored), next(scored)) if each else "failed" for each in choices]
+                answers += [float(credit(next(scored) - next(scored))) if each else "failed" for each in choices]
                 advance("")
         return answers
 
@@ -43,7 +45,3 @@ class LocalJudge(PairwiseJudge):
             letters.append(self.encoder.tokens(f"Reply {letter}")[len(self.encoder.tokens("Reply")) :])
         fits = len(ids) + max(map(len, letters)) <= self.encoder.max_length
         return [Passage.of_reply(ids, letter) for letter in letters] if fits else []
-
-
-def _likelier(first: float, second: float) -> Answer:
-    return (1 + (first > second) - (first < second)) / 2

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rlhf.data.records import Message, Prompt
 from rlhf.errors import UserError
+from rlhf.evaluation.intervals import credit
 from rlhf.evaluation.judges.base import Judge, Verdict
 from rlhf.rewards.function import called, name_of
 
@@ -58,7 +59,7 @@ class PairwiseJudge(Judge):
         if isinstance(forward, str) or isinstance(backward, str):
             return Verdict(None, meta)
         self._account["order_decided"] += (forward - 0.5) * (backward - 0.5) > 0
-        return Verdict((1 + (forward > backward) - (forward < backward)) / 2, meta)
+        return Verdict(float(credit(forward - backward)), meta)
 
     def account(self) -> dict[str, int]:
         return dict(self._account)
