@@ -38,7 +38,8 @@ def peer_environment(kind):
     }
 
 
-def _run(work, side, settings, scratch):
+def run_side(side, work, settings, scratch):
+    """`side` is MODULE.FUNCTION in this package, and `work` is a dataclass of that module's."""
     folder = Path(mkdtemp(dir=scratch))
     (folder / "job.json").write_text(json.dumps({"work": asdict(work), "side": side, "settings": settings}))
     command = [sys.executable, "-m", "benchmarks.speed.side", folder]
@@ -62,12 +63,12 @@ def measure(name, work, tune=False, peers=True):
         if work.kind == "ppo":
             save_reward_model(work.model, Path(scratch, "reward"))
         for side, settings in sides:
-            if result := _run(work, side, settings, scratch):
+            if result := run_side(f"{side}.{work.kind}", work, settings, scratch):
                 seconds = median(result["seconds"])
-                share = flops(work, median(result["tokens"])) / seconds / top
+                share = flops(work, median(result["done"])) / seconds / top
                 each = " ".join(f"{each:.1f}" for each in result["seconds"])
                 print(
-                    f"  {side} {seconds:6.2f} s ({each}), tokens {result['tokens']}, peak {result['peak']:.2f} GiB, "
+                    f"  {side} {seconds:6.2f} s ({each}), tokens {result['done']}, peak {result['peak']:.2f} GiB, "
                     f"{share:.0%} of {top / 1e9:,.0f} GFLOP/s {settings or ''}",
                     flush=True,
                 )

@@ -13,11 +13,12 @@ from benchmarks.speed.work import Work
 if __name__ == "__main__":
     folder, on_gpu = Path(sys.argv[1]), torch.cuda.is_available()
     job = json.loads((folder / "job.json").read_text())
-    work = Work(**job["work"])
-    if on_gpu and work.memory_limit:
+    module, function = job["side"].split(".")
+    side = importlib.import_module(f"benchmarks.speed.{module}")
+    work = getattr(side, "Task", Work)(**job["work"])
+    if on_gpu and getattr(work, "memory_limit", None):
         card = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(min(work.memory_limit * 2**30 / card, 1.0))
-    side = importlib.import_module(f"benchmarks.speed.{job['side']}")
-    seconds, tokens = getattr(side, work.kind)(work, folder, **job["settings"])
+    seconds, done = getattr(side, function)(work, folder, **job["settings"])
     peak = torch.cuda.max_memory_reserved() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    (folder / "result.json").write_text(json.dumps({"seconds": seconds, "tokens": tokens, "peak": peak / 2**30}))
+    (folder / "result.json").write_text(json.dumps({"seconds": seconds, "done": done, "peak": peak / 2**30}))

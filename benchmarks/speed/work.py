@@ -46,14 +46,14 @@ class Work:
 
 PPO_PEERS = [{"micro": 2, "rollout": 8}, {"micro": 1, "rollout": 4}, {"micro": 4, "rollout": 16}]
 PAIR_PEERS = [{"micro": 1}, {"micro": 2}, {"micro": 4}]
-SFT_PEERS = [{"packed": 512}, {"packed": 256}, {"micro": 1}, {"micro": 4}]
+SFT_PEERS = [{"packed": 256}, {"packed": 512}, {"micro": 1}, {"micro": 4}]
 SAMPLERS = [{"batch": 16}, {"batch": 32}, {"batch": 8}, {"continuous": True}]
 PPO = Work("ppo", "pairs", 32, PPO_PEERS, max_tokens=256)
 ROWS = {
     "ppo": PPO,
     "ppo-4-samples": replace(PPO, batch=8, samples=4),
     "reward-pairs": Work("reward", "pairs", 8, PAIR_PEERS, steps=2),
-    "reward-rankings": Work("reward", "rankings", 2, PAIR_PEERS, steps=2, replies=4),
+    "reward-rankings": Work("reward", "rankings", 4, PAIR_PEERS, replies=4),
     "sft": Work("sft", "questions", 16, SFT_PEERS, steps=2),
     "sampling": Work("sample", "pairs", 32, SAMPLERS, max_tokens=256),
 }

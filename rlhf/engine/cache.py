@@ -26,8 +26,8 @@ class Cache:
         def keep(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             if layer not in self.prompts:
                 count, (heads, _, size) = len(self.lengths), key.shape
-                self.prompts[layer] = key.new_empty(2, count, heads, places.shape[1], size)
                 self.replies[layer] = key.new_zeros(2, count, heads, self.samples, 0, size)
+                self.prompts.setdefault(layer, key.new_empty(2, count, heads, places.shape[1], size))  # lanes race here
             self.prompts[layer][:, prompts] = torch.stack([key, value])[:, :, places].transpose(1, 2)
             return attend(layer, query, key, value, scale, window)
 

@@ -4,10 +4,13 @@ The row is a prefix tree written depth first. A system prompt, a prompt under it
 alike are all shared by that one rule. Token i sees token j exactly when j <= i < reach[j].
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+EVENED_BATCHES = 16  # among more, one idle lane at the end matters little
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,12 @@ def cut(items: Sequence[Sequence[np.ndarray]], budget: int, packed: bool) -> lis
             tokens, rows = alone, len(item)
         last = item[-1]
     return batches
+
+
+def cut_evenly(items: Sequence[Sequence[np.ndarray]], budget: int, packed: bool, lanes: int) -> list[list[int]]:
+    """As `cut`, but so that micro-batches which run `lanes` at a time are of like size and leave no lane empty."""
+    batches = cut(items, budget, packed)
+    if lanes == 1 or len(batches) > EVENED_BATCHES:
+        return batches
+    count = len(batches) + -len(batches) % lanes
+    return cut(items, bisect_left(range(budget), True, key=lambda size: len(cut(items, size, packed)) <= count), packed)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Passage
 from rlhf.engine import attention, memory
-from rlhf.engine.layout import Layout, cut, pack
+from rlhf.engine.lanes import in_lanes, lanes_on
+from rlhf.engine.layout import Layout, cut_evenly, pack
 from rlhf.engine.logprobs import GPU_CHUNK
 from rlhf.engine.machine import Machine
 from rlhf.engine.shortcuts import agrees, tell_once
@@ -20,8 +21,8 @@ from rlhf.models.loading import Loaded
 # Each has a test against the padded pass. A probe alone would miss a window or a chunk longer than itself.
 PACKED = ("gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "smollm3")
 UNPACKED_FEATURES = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
-# On a CPU, a pass of twice the size takes about 1 GB more for a 135M model, and is only a little faster.
-CPU_TOKENS, GPU_TOKENS = 512, 16384
+# On a CPU, a training pass takes about 1 MB a token for a 135M model, and larger ones are only a little faster.
+CPU_TOKENS, CPU_READ_TOKENS, GPU_TOKENS = 384, 1024, 16384
 CPU_CACHE_BYTES = 1 << 30
 CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
 LOGIT_BYTES = 10  # in bf16, and twice in fp32
@@ -45,9 +46,9 @@ class Network:
     @property
     def budget(self) -> int:
         """Tokens in the next pass. On a GPU, as many as fit in the memory that is free now."""
-        if self.config.micro_batch_tokens or self.machine.device.type != "cuda":
-            return self.config.micro_batch_tokens or CPU_TOKENS
         training = torch.is_grad_enabled()
+        if self.config.micro_batch_tokens or self.machine.device.type != "cuda":
+            return self.config.micro_batch_tokens or (CPU_READ_TOKENS if self.packed and not training else CPU_TOKENS)
         gradients = sum(p.nbytes for p in self.parameters() if p.grad is None) if training else 0
         each = memory.pass_bytes(
             self.shape, self.machine.dtype, keeps_layers=training and not self.config.activation_checkpointing
@@ -56,6 +57,11 @@ class Network:
         room = FREE_SHARE * (memory.free_bytes(self.machine.device) - gradients)
         fitting = max(room / (each + logits), (room - GPU_CHUNK * logits) / each if self.packed else 0)
         return int(min(max(fitting, 1), GPU_TOKENS))
+
+    @property
+    def lanes(self) -> int:
+        """Passes that run at once. Each holds gradients of its own, which is too much if all weights train."""
+        return lanes_on(self.machine.device) if self.config.lora or not torch.is_grad_enabled() else 1
 
     @property
     def cache_budget(self) -> int:
@@ -80,15 +86,16 @@ class Network:
 
     def micro_batches(self, items: Sequence[Sequence[Passage]]) -> list[list[int]]:
         """Indices of items to run together. An item's passages always share a pass."""
-        return cut([[passage.inputs for passage in item] for item in items], self.budget, self.packed)
+        return cut_evenly([[each.inputs for each in item] for item in items], self.budget, self.packed, self.lanes)
 
     @torch.no_grad()
     def each(self, function: Callable[[list[Passage]], Tensor], passages: Sequence[Passage]) -> list[Tensor]:
         """A flat function's rows for each of any number of passages."""
         results: dict[int, Tensor] = {}
-        for batch in self.micro_batches([[passage] for passage in passages]):
-            rows = function([passages[at] for at in batch]).split([len(passages[at].read) for at in batch])
-            results.update(zip(batch, rows, strict=True))
+        batches = self.micro_batches([[passage] for passage in passages])
+        flats = in_lanes(self.lanes, function, [[passages[at] for at in batch] for batch in batches])
+        for batch, flat in zip(batches, flats, strict=True):
+            results.update(zip(batch, flat.split([len(passages[at].read) for at in batch]), strict=True))
         return [results[at] for at in range(len(passages))]
 
     def hidden(self, passages: Sequence[Passage]) -> Tensor:

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf.data.encoding import Passage
 from rlhf.engine.cache import Cache
 from rlhf.engine.decoder import CPU_PACE, GPU_PACE, Decoder, Draws
-from rlhf.engine.layout import cut, pack
+from rlhf.engine.lanes import in_lanes
+from rlhf.engine.layout import cut_evenly, pack
 from rlhf.engine.policy import Policy
 from rlhf.engine.prepacked import prepacked
 from rlhf.models.folders import quietly
@@ -68,21 +69,27 @@ def sample(
 
 
 def _decode(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, on_draw: OnDraw) -> None:
-    cache = Cache(policy.tensor([len(prompt) for prompt in prompts]), samples)
-    with prepacked(policy.core.base_model, policy.machine.dtype, len(prompts) * samples, draws.steps):
+    # Inference mode makes each small operation quicker, but in it autocast would cast fp32 weights at every step.
+    with torch.inference_mode(policy.core.dtype == policy.machine.dtype), torch.no_grad():
+        cache = Cache(policy.tensor([len(prompt) for prompt in prompts]), samples)
         decoder = Decoder(policy, cache, _prefill(policy, prompts, cache).repeat_interleave(samples, 0), draws)
-        decoder.run(CPU_PACE if policy.machine.device.type == "cpu" else GPU_PACE, on_draw)
+        with prepacked(policy.core.base_model, policy.machine.dtype, len(prompts) * samples, draws.steps):
+            decoder.run(CPU_PACE if policy.machine.device.type == "cpu" else GPU_PACE, on_draw)
 
 
 def _prefill(policy: Policy, prompts: Sequence[list[int]], cache: Cache) -> Tensor:
     """Run each prompt once, into the cache; return the hidden states at their last tokens."""
-    arrays, longest, last = [np.array(prompt) for prompt in prompts], max(map(len, prompts)), []
-    for batch in cut([[array] for array in arrays], policy.budget, packed=True):
+    arrays, longest = [np.array(prompt) for prompt in prompts], max(map(len, prompts))
+
+    def fill(batch: list[int]) -> Tensor:
         layout = pack([arrays[at] for at in batch])
         places = policy.tensor(np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in layout.paths]))
         attend = cache.filling(policy.attend_over(layout), slice(batch[0], batch[-1] + 1), places)
-        last.append(policy.run_row(policy.tensor(layout.ids), policy.tensor(layout.positions), attend)[places[:, -1]])
-    return torch.cat(last)
+        with policy.machine.autocast():
+            return policy.run_row(policy.tensor(layout.ids), policy.tensor(layout.positions), attend)[places[:, -1]]
+
+    batches = cut_evenly([[array] for array in arrays], policy.budget, True, policy.lanes)
+    return torch.cat(in_lanes(policy.lanes, fill, batches))
 
 
 def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, on_draw: OnDraw) -> None:

@@ -1,7 +1,7 @@
 """Quicker forward passes for a few common layers. Each gives the same function, and has a test that it does."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Q
 def fuse_layers(model: nn.Module) -> None:
     layer: Any
     for layer in model.modules():
-        if _is_plain_lora(layer):
+        if is_plain_lora(layer):
             layer.forward = _adapted(layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight)
         elif type(layer).__name__ in RMS_NORMS:
             layer.forward = partial(_rms_norm, layer.weight, layer.variance_epsilon)
@@ -28,7 +28,7 @@ def fuse_layers(model: nn.Module) -> None:
 @contextmanager
 def adapters_in(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """For many passes with no update between them: cast the adapters once, and not in every pass."""
-    layers: list[Any] = [layer for layer in model.modules() if _is_plain_lora(layer)]
+    layers: list[Any] = [layer for layer in model.modules() if is_plain_lora(layer)]
     down, up = ([getattr(layer, part)["default"].weight.to(dtype) for layer in layers] for part in ("lora_A", "lora_B"))
     with forwards(dict(zip(layers, map(_adapted, layers, down, up), strict=True))):
         yield
@@ -48,7 +48,7 @@ def forwards(replacements: dict[nn.Module, Callable]) -> Iterator[None]:
             vars(layer).update({"forward": earlier} if earlier else {})
 
 
-def _is_plain_lora(layer: Any) -> bool:
+def is_plain_lora(layer: Any) -> bool:
     return type(layer) is lora.Linear and not layer.lora_variant and layer.lora_B["default"].bias is None
 
 
@@ -66,9 +66,9 @@ def _adapted(layer: Any, down: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]
 
 
 def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    if x.device.type == "cpu" and not weight.requires_grad and x.requires_grad:
+    if x.is_cpu and not weight.requires_grad and x.requires_grad:
         return _FrozenRMSNorm.apply(x, weight.to(x.dtype), epsilon)
-    with torch.autocast(x.device.type, enabled=False):
+    with nullcontext() if x.is_cpu else torch.autocast(x.device.type, enabled=False):  # CUDA's would go to fp32
         return nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), epsilon)
 
 

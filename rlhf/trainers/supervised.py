@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlhf.config import SupervisedConfig
 from rlhf.data.encoding import Passage
+from rlhf.engine.lanes import backward
 from rlhf.engine.loop import run_steps, shuffled
 from rlhf.engine.network import Network
 from rlhf.engine.optimizer import Optimizer, Part
@@ -39,11 +40,10 @@ def fit(
     def step(at: int) -> dict[str, float]:
         start = at * config.batch_size
         batch = [items[i] for i in shuffled(len(items), config.seed, start, min(config.batch_size, total - start))]
-        mine, size, mean = machine.share(batch), divisor(batch), torch.zeros(1, device=machine.device)
-        for indices in network.micro_batches([item.passages for item in mine]):
-            part = loss([mine[i] for i in indices]) / size
-            part.backward()
-            mean += part.detach()
+        mine, size = machine.share(batch), divisor(batch)
+        batches = [[mine[i] for i in indices] for indices in network.micro_batches([item.passages for item in mine])]
+        parts = backward(network.lanes, lambda each: loss(each)[None] / size, batches, optimizer.parameters)
+        mean = sum(parts, torch.zeros(1, device=machine.device))
         tokens = sum(len(passage.ids) for item in batch for passage in item.passages)
         return {"tokens": tokens, "loss": machine.total(mean).item(), **optimizer.step()}
 

@@ -1,18 +1,23 @@
 """PPO's learning from one rollout: values, advantages, and clipped steps for critic and policy."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.config import PPOConfig
+from rlhf.engine.lanes import backward, in_lanes
 from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.policy import Policy
 from rlhf.objectives import ppo
 from rlhf.trainers.rollout import Rollout
 
-FIGURES = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "value_clip_fraction")
+FIGURES = {
+    "policy": ("policy_loss", "clip_fraction", "entropy", "approx_kl"),
+    "critic": ("value_loss", "value_clip_fraction"),
+}
 
 
 class Update:
@@ -31,7 +36,7 @@ class Update:
         self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
         # With a single step, the training passes are still the old models', and stand in for two whole passes.
         self.single = config.epochs * config.minibatches == 1
-        self.sums = {name: rewards.new_zeros(()) for name in FIGURES}
+        self.sums = {part: rewards.new_zeros(len(names)) for part, names in FIGURES.items()}
 
     def run(self, optimizer: Optimizer, train_policy: bool) -> dict[str, float]:
         if not self.single:
@@ -39,19 +44,29 @@ class Update:
         steps, advantages = [], None
         for rows in self._minibatches():
             tokens, batches = self.machine.total(self.mask[rows].sum()).item(), self._cut(rows)
-            for batch in batches:
-                (self._value_loss(batch) / tokens).backward()
+            self._learn(optimizer, "critic", self._value_loss, batches, tokens)
             if advantages is None:
                 advantages = self._advantages(range(len(self.mask)))
                 spread = self.machine.total(ppo.moments(advantages[self.mask]))
+                policy_loss = partial(self._policy_loss, ppo.whitened(advantages, spread))
             with torch.set_grad_enabled(train_policy):
-                for batch in batches:
-                    loss = self._policy_loss(batch, ppo.whitened(advantages[batch][self.mask[batch]], spread))
-                    if train_policy:
-                        (loss / tokens).backward()
+                self._learn(optimizer, "policy", policy_loss, batches, tokens)
             steps.append(optimizer.step(None if train_policy else ["critic"]))
         assert advantages is not None
         return self._figures(advantages, spread) | {name: float(np.mean([s[name] for s in steps])) for name in steps[0]}
+
+    def _learn(
+        self,
+        optimizer: Optimizer,
+        part: str,
+        sums: Callable[[list[int]], Tensor],
+        batches: list[list[int]],
+        tokens: float,
+    ) -> None:
+        """`sums(rows)` are that part's FIGURES, summed over those replies' tokens."""
+        parameters = optimizer.parts[part].parameters
+        for means in backward(self.policy.lanes, lambda rows: sums(rows) / tokens, batches, parameters):
+            self.sums[part] += means * tokens
 
     def _minibatches(self) -> Iterator[list[int]]:
         """This rank's rows of each step. Steps are dealt over all ranks' replies, a prompt's samples together."""
@@ -76,9 +91,12 @@ class Update:
     @torch.no_grad()
     def _record_old(self) -> None:
         """From the training path, not the sampler's, whose rounding in bf16 would clip the first step."""
-        for rows in self._cut(range(len(self.mask))):
+
+        def record(rows: list[int]) -> None:
             self._keep(self.old_values, rows, self.values(rows))
             self._keep(self.old_log_probs, rows, self._log_probs(rows)[:, 0])
+
+        in_lanes(self.policy.lanes, record, self._cut(range(len(self.mask))))
 
     def _advantages(self, rows: Sequence[int]) -> Tensor:
         rewards, values, mask = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))
@@ -90,29 +108,21 @@ class Update:
             self._keep(self.old_values, rows, values)
         old = self.old_values[rows][self.mask[rows]]
         returns = old + self._advantages(rows)[self.mask[rows]]
-        losses, clipped = ppo.value_loss(values, old, returns, self.config.value_clip)
-        self._count(value_loss=losses, value_clip_fraction=clipped)
-        return losses.sum()
+        return torch.stack(ppo.value_loss(values, old, returns, self.config.value_clip)).sum(1)
 
-    def _policy_loss(self, rows: list[int], advantages: Tensor) -> Tensor:
+    def _policy_loss(self, advantages: Tensor, rows: list[int]) -> Tensor:
         log_probs, entropy = self._log_probs(rows).unbind(1)
         if self.single:
             self._keep(self.old_log_probs, rows, log_probs)
         old = self.old_log_probs[rows][self.mask[rows]]
-        losses, clipped = ppo.policy_loss(log_probs, old, advantages, self.config.clip)
-        self._count(policy_loss=losses, clip_fraction=clipped, entropy=entropy)
-        self._count(approx_kl=ppo.approximate_kl(log_probs.detach(), old))
-        return losses.sum()
-
-    def _count(self, **figures: Tensor) -> None:
-        for name, each in figures.items():
-            self.sums[name] += each.detach().sum()
+        losses, clipped = ppo.policy_loss(log_probs, old, advantages[rows][self.mask[rows]], self.config.clip)
+        return torch.stack([losses, clipped, entropy.detach(), ppo.approximate_kl(log_probs.detach(), old)]).sum(1)
 
     def _figures(self, advantages: Tensor, spread: Tensor) -> dict[str, float]:
         """Means over the tokens of all ranks."""
         tokens = spread[0].item()
-        means = self.machine.total(torch.stack(list(self.sums.values()))) / (tokens * self.config.epochs)
-        figures = dict(zip(self.sums, means.tolist(), strict=True))
+        means = self.machine.total(torch.cat(list(self.sums.values()))) / (tokens * self.config.epochs)
+        figures = dict(zip(FIGURES["policy"] + FIGURES["critic"], means.tolist(), strict=True))
         returns = self.machine.total(ppo.moments((advantages + self.old_values)[self.mask]))
         unexplained, variance = ppo.mean_and_variance(spread)[1], ppo.mean_and_variance(returns)[1]
         gap = (self.old_log_probs - self.rollout.sampler_log_probs)[self.mask].abs().sum()

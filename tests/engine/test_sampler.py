@@ -166,7 +166,7 @@ def test_prepacked_weights_give_the_plain_products_and_are_put_away(kind, lora, 
     own = {layer: vars(layer).get("forward") for layer in ours.core.modules()}
     monkeypatch.setattr(Decoder, "step", lambda me: used.extend(vars(m).get("forward") for m in own) or step(me))
     drawn = sample(ours, PROMPTS, KEYS, 4, 12)
-    assert any("_product" in repr(forward) for forward in used)
+    assert any("Joined.part" in repr(forward) for forward in used)
     assert own == {layer: vars(layer).get("forward") for layer in own}
     plain = torch.cat([tiny.plain_log_probs(tiny.plain_model(sft(kind).model), each.passage)[0] for each in drawn[:6]])
     assert np.abs(np.concatenate([each.log_probs for each in drawn[:6]]) - plain.detach().numpy()).mean() < 0.03

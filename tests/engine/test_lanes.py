@@ -1,0 +1,52 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from rlhf.engine import network
+from rlhf.engine.lanes import in_lanes
+from rlhf.engine.layout import cut, cut_evenly
+from tests import tiny
+from tests.trainers.stages import STAGES, trainer
+from tests.trainers.test_runs import assert_same_updates
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True}])
+@pytest.mark.parametrize("stage", STAGES)
+def test_lanes_give_the_update_of_one_pass_at_a_time_and_repeat_exactly(stage, settings, sft, tmp_path, request):
+    trainer(stage, sft().model, tmp_path / "one", micro_batch_tokens=40, **settings).train()
+    request.getfixturevalue("two_threads")
+    assert network.lanes_on(torch.device("cpu")) == 2
+    a, b = (trainer(stage, sft().model, tmp_path / n, micro_batch_tokens=40, **settings).train().model for n in "ab")
+    assert_same_updates(tmp_path / "one", tmp_path / "a")
+    assert tiny.same_weights(a, b)
+
+
+def test_lanes_run_at_once_on_half_the_threads_in_the_callers_mode(two_threads):
+    both = threading.Barrier(2, timeout=60)
+    with torch.no_grad():
+        seen = in_lanes(2, lambda n: (both.wait() * 0 + n, torch.get_num_threads(), torch.is_grad_enabled()), range(4))
+    assert seen == [(n, 1, False) for n in range(4)]
+    with pytest.raises(ZeroDivisionError):
+        in_lanes(2, lambda n: 1 / n, range(4))
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_an_even_cut_keeps_every_item_and_the_budget(packed):
+    luck = np.random.default_rng(0)
+    for _ in range(50):
+        items = [[np.arange(luck.integers(1, 30)) + 100 * at] for at in range(luck.integers(0, 12))]
+        batches = cut_evenly(items, 64, packed, 2)
+        assert sorted(at for batch in batches for at in batch) == list(range(len(items)))
+        assert all(sum(len(items[at][0]) for at in batch) <= 64 for batch in batches)
+        assert len(batches) <= len(cut(items, 64, packed)) + 1
+    assert list(map(len, cut_evenly([[np.arange(10) + 100 * at] for at in range(8)], 70, packed, 2))) == [4, 4]
