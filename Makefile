@@ -28,5 +28,5 @@ peers: install
 
 # Needs no network. BIN may name another environment that has this package and pytest.
 gpu-check: $(if $(filter .venv/bin,$(BIN)),install)
-	ACCELERATE_USE_CPU=0 $(BIN)/python -m pytest -m gpu tests/cuda
+	ACCELERATE_USE_CPU=0 $(BIN)/python -m pytest -m gpu tests/cuda tests/trainers
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.speed.gpu

@@ -11,6 +11,13 @@ def draft_of(path: Path, tag: str = "") -> Path:
     return path.with_name(f".{path.name[:100]}{tag}.partial")
 
 
+def flush(path: Path) -> Path:
+    """Wait until the file is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+    return path
+
+
 @contextmanager
 def replacing(path: Path, tag: str = "") -> Iterator[Path]:
     """Yield a draft to write, then put it in `path`'s place durably.
@@ -23,9 +30,7 @@ def replacing(path: Path, tag: str = "") -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, draft)
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        flush(draft).replace(path)
     finally:
         draft.unlink(missing_ok=True)
     if os.name == "posix":  # the rename is durable once the folder is; Windows cannot open a folder

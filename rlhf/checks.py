@@ -3,7 +3,7 @@
 import math
 from dataclasses import fields, is_dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from rlhf.errors import UserError
 
@@ -22,7 +22,7 @@ def _is(value: Any, kind: Any) -> bool:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Literal:
         return value in parts
-    if origin is UnionType:
+    if origin in (UnionType, Union):
         return any(_is(value, part) for part in parts)
     if origin is list:
         return isinstance(value, list) and all(_is(item, parts[0]) for item in value)
@@ -33,7 +33,7 @@ def _in_words(kind: Any) -> str:
     origin, parts = get_origin(kind), get_args(kind)
     if origin is Literal:
         return " or ".join(parts)
-    if origin is UnionType:
+    if origin in (UnionType, Union):
         return " or ".join(map(_in_words, parts))
     if is_dataclass(kind):
         keys = ", ".join(field.name for field in fields(kind))

@@ -55,6 +55,8 @@ class SharedConfig:
     """Most tokens in a prompt and its reply together; the model's own limit applies if it is lower."""
     lora: LoRA | None = LoRA()
     """The adapter to train; null trains all weights."""
+    quantize: Literal["4bit"] | None = None
+    """Hold the frozen base in 4 bits (QLoRA). It needs bitsandbytes, and is the same in every stage."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """auto is bf16 where the hardware has it. Trained weights are always kept in fp32."""
     activation_checkpointing: bool = False
@@ -71,6 +73,8 @@ class SharedConfig:
         check_within(self, "seed", 0, 2**32 - 1)
         check_within(self, "max_length", 2)
         check_within(self, "micro_batch_tokens", 1)
+        if self.quantize and not self.lora:
+            raise UserError("4-bit weights cannot train, so `quantize` needs `lora`.")
 
 
 @dataclass(frozen=True, kw_only=True)

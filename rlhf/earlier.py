@@ -42,3 +42,8 @@ def set_aside(output: Path, stages: Collection[Stage], still_needed: Collection[
     for adapter, base in bases:
         if adapter.is_relative_to(aside.parent) and base.is_relative_to(output.resolve()):
             point_at_base(adapter, base)
+
+
+def latest_aside(output: Path, stage: str) -> Path | None:
+    found = (path for path in output.glob(f"earlier/*/{stage}") if path.parent.name.isdigit())
+    return max(found, key=lambda path: int(path.parent.name), default=None)

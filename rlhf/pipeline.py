@@ -4,10 +4,11 @@ import gc
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from rlhf.config import Reward
-from rlhf.earlier import set_aside
+from rlhf.earlier import latest_aside, set_aside
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
@@ -24,11 +25,17 @@ from rlhf.trainers.sft import SFTTrainer
 TRAINERS: dict[str, Any] = {"sft": SFTTrainer, "reward": RewardTrainer, "ppo": PPOTrainer}
 
 
-def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = None) -> dict[str, Result]:
-    """Run these stages, then write the report. `redo_from` first sets aside that stage and the later ones."""
+def run_recipe(
+    recipe: Recipe, stages: Sequence[str], redo_from: str | None = None, extend: str | None = None
+) -> dict[str, Result]:
+    """Run these stages, then write the report.
+
+    `redo_from` first sets aside that stage and the later ones. So does `extend`, whose stage goes on from its end.
+    """
     machine = Machine()
-    if redo_from and redo_from not in stages:
-        raise UserError(f"--from {redo_from} names a stage that this command does not run: {', '.join(stages)}.")
+    for flag, stage in (("--from", redo_from), ("--extend", extend)):
+        if stage and stage not in stages:
+            raise UserError(f"{flag} {stage} names a stage that this command does not run: {', '.join(stages)}.")
     judged = {
         TRAINERS[stage].key(row)
         for stage, section in recipe.stages.items()
@@ -46,10 +53,27 @@ def run_recipe(recipe: Recipe, stages: Sequence[str], redo_from: str | None = No
         machine.once(lambda: _set_aside(recipe, redo_from, machine))
     results = {}
     for stage in stages:
-        results[stage] = trainers.pop(stage).train()
+        source = _to_extend(recipe, trainers[stage]) if stage == extend else None
+        results[stage] = trainers.pop(stage).train(source)
         gc.collect()  # the stage's models, before the next one loads its own
     machine.once(lambda: write_report(recipe.output))
     return results
+
+
+def _to_extend(recipe: Recipe, trainer: Trainer) -> Path | None:
+    """The stage that an extension begins from, once it is set aside; None if the extension has begun."""
+    stage, machine = trainer.stage, trainer.machine
+
+    def source() -> Path | None:
+        begun = stage.finished or stage.checkpoints.paths
+        if begun and "extends" in stage.settings() and stage.why_not_extended(stage, trainer.fingerprint()):
+            return None
+        if begun or not latest_aside(recipe.output, stage.name):  # or else a kill came just after it was set aside
+            trainer.check_extends(stage)
+            _set_aside(recipe, stage.name, machine)
+        return latest_aside(recipe.output, stage.name)
+
+    return machine.once(source)
 
 
 def _needs(recipe: Recipe, stage: str) -> list[str]:
@@ -69,7 +93,7 @@ def _check_finished(recipe: Recipe, earlier: Stage, stage: str, judged: set[int]
         )
     stored, now = earlier.settings(), asdict(recipe.stages[stage].config)
     for key in RUN_WIDE:
-        if (before := stored["config"][key]) != now[key]:
+        if (before := stored["config"].get(key)) != now[key]:
             raise UserError(
                 f"`{key}` must be the same in every stage: it was {json.dumps(before)} in {earlier.folder} and "
                 f"is now {json.dumps(now[key])}. Set it back, or use `rlhf run` with `--from {earlier.name}`."

@@ -15,7 +15,7 @@ from rlhf.data.source import DataSource, is_hub_name, source_from
 from rlhf.errors import UserError
 
 CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "ppo": PPOConfig}
-RUN_WIDE = ("system", "split", "chat")  # no stage may have its own
+RUN_WIDE = ("system", "split", "chat", "quantize")  # no stage may have its own
 OWN_REWARD = "reward"
 SEE_HELP = "The keys are listed by `rlhf run --help`."
 MAX_BYTES = 1 << 20
@@ -65,7 +65,6 @@ def add_recipe_arguments(parser: ArgumentParser) -> ArgumentParser:
     add = parser.add_argument
     add("--model", type=str, help="The model to start from: a Hub name or a folder.")
     add("--output", type=str, help="The run's folder. Default: runs/<the recipe's name> in the working folder.")
-    add("--quantize", type=str | None, help="Only null: quantised training is not available.")
     parser.add_class_arguments(SharedConfig)
     for name, config in CONFIGS.items():
         parser.add_class_arguments(config, name, skip=set(RUN_WIDE))
@@ -210,8 +209,6 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _recipe(settings: dict[str, Any], stages: list[str], path: Path) -> Recipe:
     if not settings.get("model"):
         raise UserError("`model` is not set; give a Hub name or a folder.")
-    if settings.get("quantize"):
-        raise UserError("quantised training is not available; remove `quantize`.")
     if not stages:
         raise UserError("there is no stage to run; add `sft`, `reward` or `ppo`.")
     shared = {each.name: settings[each.name] for each in fields(SharedConfig) if each.name in settings}

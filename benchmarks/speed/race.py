@@ -7,6 +7,7 @@ python -m benchmarks.speed.race OPENINGS --record 1e-3 0   # adds TRL's curve at
 import argparse
 import json
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
@@ -31,7 +32,7 @@ def run(side, task):
 
 def arrival(points, goal):
     """The episodes and the KL at which the reward first reaches `goal`, between the two looks around it."""
-    for before, after in zip(points, points[1:], strict=False):
+    for before, after in pairwise(points):
         if after[1] >= goal:
             return [float(np.interp(goal, [before[1], after[1]], [before[at], after[at]])) for at in (0, 2)]
     return [np.inf, np.nan]

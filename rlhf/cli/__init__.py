@@ -13,6 +13,7 @@ COMMANDS = {
     "reward": ("train", "train a reward model on comparisons"),
     "ppo": ("train", "optimise the policy against rewards"),
     "init": ("init", "write a commented recipe and sample data to edit"),
+    "plan": ("plan", "a recipe's memory and arithmetic on a card, or what a budget buys"),
     "import": ("import_", "turn labels in any known layout into comparisons"),
     "rate": ("rate", "rank models by their votes"),
     "sample": ("sample", "sample replies to label"),

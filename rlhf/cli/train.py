@@ -14,11 +14,17 @@ from rlhf.stored import REPORT
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", help="A YAML file, or the name of a bundled recipe such as quickstart.")
-    parser.add_argument(
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
         "--from",
         dest="redo_from",
         choices=list(CONFIGS),
         help="Set this stage and the later ones aside, and redo them.",
+    )
+    either.add_argument(
+        "--extend",
+        choices=list(CONFIGS),
+        help="Train this finished stage on, to the recipe's higher epochs or iterations, and redo the later ones.",
     )
 
 
@@ -42,7 +48,7 @@ def main(name: str, arguments: list[str]) -> None:
     from rlhf.pipeline import run_recipe
 
     stages = list(recipe.stages) if name == "run" else [name]
-    results = run_recipe(recipe, stages, options.redo_from)
+    results = run_recipe(recipe, stages, options.redo_from, options.extend)
     say("\nWritten:", "bold")
     for stage, result in results.items():
         say(f"  {stage + ':':<8}{_short(result.model)}  (metrics.jsonl and summary.json are beside it)")

@@ -1,23 +1,19 @@
 """The training loop that every stage shares: steps, their metrics, checkpoints and going on from one."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from accelerate.utils import set_seed
 from torch import Tensor
 
-from rlhf.atomic import replacing
 from rlhf.console import progress, say
+from rlhf.engine import checkpoints, signals
 from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.stage import Stage
-from rlhf.errors import UserError
-from rlhf.stored import FORMAT
 
 WATCHED = "watcher."
 
@@ -64,43 +60,54 @@ def run_steps(
 ) -> None:
     """Take the steps that are left. `state` is the trainer's own, in JSON values; it is saved and restored in place."""
     state, watcher = {} if state is None else state, watcher or Unwatched()
-    first = _resume(stage, optimizer, state, watcher)
-    with progress(stage.name, steps - first) as advance:
+    first, machine = _resume(stage, optimizer, steps, state, watcher), stage.machine
+
+    def reseed(step: int) -> None:
+        """Only users' reward functions draw from the global generators. Their state is thus known from the step."""
+        set_seed(int(np.random.default_rng([optimizer.config.seed, step, machine.rank]).integers(2**32)))
+
+    with progress(stage.name, steps - first) as advance, signals.postponed() as received:
+        reseed(0)
         watcher.after(first, {})
-        for step in range(first, steps):
+        for step in range(first + 1, steps + 1):
             if watcher.stopped:
                 break
             start = time.perf_counter()
-            row = take_step(step)
-            stage.record("metrics", {"step": step + 1, "seconds": time.perf_counter() - start, **row})
-            watcher.after(step + 1, row)
-            if (step + 1) % optimizer.config.save_every == 0 or step + 1 == steps or watcher.stopped:
-                stage.machine.once(partial(_save, stage, optimizer, {"step": step + 1, "state": state}, watcher))
+            reseed(step)
+            row = take_step(step - 1)
+            stage.record("metrics", {"step": step, "seconds": time.perf_counter() - start, **row})
+            watcher.after(step, row)
+            ending = machine.most(received())
+            if step % optimizer.config.save_every == 0 or step == steps or watcher.stopped or ending:
+                _save(stage, optimizer, {"step": step, "steps": steps, "state": state}, watcher)
+                if ending := machine.most(received()):
+                    say(f"{stage.name}: saved at step {step}. The same command goes on from there.")
+                    raise signals.ending(ending)
             shown = ("reward", "kl", "length") if "reward" in row else ("loss",)
             advance("  ".join(f"{name} {row[name]:.2f}" for name in shown))
+    reseed(steps + 1)
 
 
 def _save(stage: Stage, optimizer: Optimizer, place: dict[str, Any], watcher: Watcher) -> None:
-    metadata = {"rlhf": json.dumps({"format": FORMAT, "logs": stage.log_sizes(), "watcher": watcher.state, **place})}
-    watched = {WATCHED + key: tensor for key, tensor in watcher.tensors.items()}
-    with replacing(stage.checkpoint) as draft:
-        save_file(optimizer.state() | watched, draft, metadata)
+    tensors = optimizer.state() | {WATCHED + key: tensor for key, tensor in watcher.tensors.items()}
+    stage.save_checkpoint(tensors, place | {"watcher": watcher.state})
 
 
-def _resume(stage: Stage, optimizer: Optimizer, state: dict[str, Any], watcher: Watcher) -> int:
+def _resume(stage: Stage, optimizer: Optimizer, steps: int, state: dict[str, Any], watcher: Watcher) -> int:
     place: dict[str, Any] = {"step": 0, "logs": {}, "state": {}}
-    if stage.checkpoint.exists():
-        try:
-            with safe_open(stage.checkpoint, "pt") as file:
-                place = json.loads(file.metadata()["rlhf"])
-                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise UserError(f"{stage.checkpoint} is damaged ({error}); delete it to begin the stage again.") from error
+    if path := stage.machine.once(stage.checkpoints.find):
+        tensors, place = checkpoints.read(path)
         optimizer.restore(tensors)
         watcher.tensors |= {
             key.removeprefix(WATCHED): t.clone() for key, t in tensors.items() if key.startswith(WATCHED)
         }
         say(f"{stage.name}: going on from step {place['step']}.")
+    if place.get("steps", steps) != steps:
+        rate = optimizer.rate(next(iter(optimizer.parts)))
+        say(
+            f"{stage.name}: extended from {place['steps']} steps to {steps}. From here the learning rate is that of "
+            f"a {steps}-step run's {optimizer.config.schedule} schedule, beginning at {rate:.3g}."
+        )
     state.update(place["state"])
     watcher.state.update(place.get("watcher", {}))
     stage.machine.once(lambda: stage.rewind_logs(place["logs"]))

@@ -1,33 +1,41 @@
 """The device, the precision and the other ranks, as accelerate finds them."""
 
 import atexit
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedType
-from accelerate.utils import gather_object
+from accelerate import Accelerator
+from accelerate.utils import gather_object, parse_flag_from_env
 from torch import Tensor
 
-from rlhf.engine.memory import keep_freed_memory
+from rlhf.engine.memory import explaining_memory, keep_freed_memory
 from rlhf.errors import UserError
 
 T = TypeVar("T")
-SHARDED = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
+REFUSED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
 
 
 class Machine:
     def __init__(self, precision: str = "auto", *, on_cpu: bool = False) -> None:
+        for flag, name in REFUSED.items():
+            if parse_flag_from_env(flag):
+                raise UserError(
+                    f"{name} is not supported; to shard a model, launch with recipes/accelerate/fsdp2.yaml."
+                )
+        if sharding := parse_flag_from_env("ACCELERATE_USE_FSDP"):
+            # With this on, transformers gives weights to the first rank alone, even those of a model that is frozen.
+            os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         # Ranks on CPU find each other only if accelerate is told that they are on CPU.
         self.accelerator = Accelerator(cpu=not torch.accelerator.is_available())
-        if (kind := self.accelerator.distributed_type) in SHARDED:
-            raise UserError(f"{kind.value} is not supported; launch with a plain multi-GPU accelerate config.")
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.ranks: int = self.accelerator.num_processes
-        if self.ranks > 1:  # a group that is still open when Python exits can abort a run that has succeeded
-            atexit.register(self.accelerator.state.destroy_process_group)
+        self.shards = sharding and self.ranks > 1
+        if self.ranks > 1:
+            atexit.register(_close_group)
         if self.device.type == "cpu":
             keep_freed_memory()
         bf16 = precision == "bf16" or (precision == "auto" and has_bf16(self.device))
@@ -45,24 +53,61 @@ class Machine:
         parts = gather_object([part])
         return [parts[at % self.ranks][at // self.ranks] for at in range(sum(map(len, parts)))]
 
+    def balanced(self, costs: Sequence[int]) -> list[int]:
+        """This rank's indices, in order, when the costliest item goes to the least loaded rank, and so on."""
+        loads, mine = [0] * self.ranks, []
+        for at in sorted(range(len(costs)), key=lambda at: -costs[at]):
+            rank = loads.index(min(loads))
+            loads[rank] += costs[at]
+            mine += [at] * (rank == self.rank)
+        return sorted(mine)
+
+    def most(self, number: int) -> int:
+        """The largest of the ranks' numbers."""
+        return (
+            number
+            if self.ranks == 1
+            else int(self.accelerator.gather(torch.tensor([int(number)], device=self.device)).max())
+        )
+
     def total(self, numbers: Tensor) -> Tensor:
         """The sum over all ranks, where `numbers` was."""
         if self.ranks == 1:
             return numbers
         return self.accelerator.reduce(numbers.to(self.device), "sum").to(numbers.device)
 
-    def once(self, action: Callable[[], T]) -> T:
-        """Act on the first rank alone. Every rank gets the result or the user's error, so none is left waiting."""
+    def together(self, action: Callable[[], T]) -> T:
+        """Act on every rank. If one meets a user's error or runs out of memory, all raise it, and none waits."""
         outcome: Any = None
-        if self.rank == 0:
-            try:
+        try:
+            with explaining_memory():
                 outcome = action()
-            except UserError as error:
-                outcome = error
-        outcome = gather_object([outcome])[0]
-        if isinstance(outcome, UserError):
-            raise outcome
+        except UserError as error:
+            if self.ranks == 1:
+                raise
+            outcome = error
+        if self.most(isinstance(outcome, UserError)):
+            raise UserError(gather_object([str(outcome)] if isinstance(outcome, UserError) else [])[0])
         return outcome
+
+    def once(self, action: Callable[[], T]) -> T:
+        """Act on the first rank alone. Every rank gets the result or the user's error."""
+        return gather_object([self.together(lambda: action() if self.rank == 0 else None)])[0]
+
+    def entangled(self, action: Callable[[], T]) -> T:
+        """For an action with collectives inside it. A rank that fails there exits, and the launcher ends the rest."""
+        try:
+            with explaining_memory():
+                return action()
+        except UserError:
+            atexit.unregister(_close_group)  # which would wait for them
+            raise
+
+
+def _close_group() -> None:
+    """A group that is still open when Python exits can abort a run that has succeeded."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def has_bf16(device: torch.device) -> bool:

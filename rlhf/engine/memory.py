@@ -1,12 +1,17 @@
-"""How many tokens fit: in a pass, and in the sampler's cache. And keeping a CPU's freed memory at hand."""
+"""What a token takes, in a pass and in the sampler's cache; running out; and keeping a CPU's freed memory at hand."""
 
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
+
+from rlhf.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # glibc's malloc.h
 
@@ -39,6 +44,23 @@ def cache_bytes(config: Any, dtype: torch.dtype) -> int:
 
 def head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def ran_out(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not ran_out(error):
+            raise
+        raise UserError(
+            "out of memory. Lower micro_batch_tokens or set activation_checkpointing: true, and the run goes on from "
+            "its checkpoint. If that is not enough, `rlhf plan` says what would fit."
+        ) from error
 
 
 @cache

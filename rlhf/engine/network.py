@@ -1,6 +1,8 @@
 """One forward pass for every stage: packed where the architecture allows, and padded behind the same methods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,31 +12,41 @@ from torch import Tensor, nn
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Passage
 from rlhf.engine import attention, memory
-from rlhf.engine.lanes import in_lanes, lanes_on
+from rlhf.engine.budget import Budget
+from rlhf.engine.lanes import backward, lanes_on
 from rlhf.engine.layout import Layout, cut_evenly, pack
-from rlhf.engine.logprobs import GPU_CHUNK
 from rlhf.engine.machine import Machine
+from rlhf.engine.sharding import Shards
 from rlhf.engine.shortcuts import agrees, tell_once
 from rlhf.engine.varlen import VarlenAttention, varlen_works
-from rlhf.models.loading import Loaded
+from rlhf.models.loading import Loaded, Placement
 
 # Each has a test against the padded pass. A probe alone would miss a window or a chunk longer than itself.
 PACKED = ("gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "smollm3")
 UNPACKED_FEATURES = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
-# On a CPU, a training pass takes about 1 MB a token for a 135M model, and larger ones are only a little faster.
-CPU_TOKENS, CPU_READ_TOKENS, GPU_TOKENS = 384, 1024, 16384
-CPU_CACHE_BYTES = 1 << 30
-CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
-LOGIT_BYTES = 10  # in bf16, and twice in fp32
-FREE_SHARE = 0.7  # of a GPU's free memory; the rest allows for the estimate's error and for fragments
+IDLE = Passage(np.zeros(2, np.int32), np.zeros(1, np.int32))
+
+Items = Sequence[Sequence[Passage]]  # an item's passages always share a pass
 
 
 class Network:
     """A loaded model, run on passages. Results are flat: a row for each position read, in the passages' order."""
 
-    def __init__(self, loaded: Loaded, machine: Machine, config: SharedConfig) -> None:
-        self.loaded, self.core, self.machine, self.config = loaded, loaded.core, machine, config
+    def __init__(
+        self, load: Callable[[Placement], Loaded], machine: Machine, config: SharedConfig, train: bool
+    ) -> None:
+        shard = train and machine.shards and not config.lora
+        if train and machine.shards and config.lora:
+            tell_once("Under LoRA nothing is sharded: each rank holds the frozen base and the adapters.")
+        # Sharding moves a model to the device a layer at a time.
+        self.loaded = load(
+            Placement(torch.device("cpu") if shard else machine.device, machine.dtype, bool(config.quantize))
+        )
+        self.machine, self.config, self.trains = machine, config, train
         self.shape = self.core.config.get_text_config()
+        self.shards = Shards(self.core, machine) if shard else None
+        self._parameters = [parameter for parameter in self.core.parameters() if parameter.requires_grad]
+        self.budget = Budget(self.shape, machine, config, self._parameters)
         self.packed = self.varlen = False
         if self.packable():
             half_on_cuda = machine.device.type == "cuda" and machine.dtype != torch.float32
@@ -44,31 +56,18 @@ class Network:
             tell_once(f"{self.core.name_or_path} ({self.core.config.model_type}) takes the padded path.")
 
     @property
-    def budget(self) -> int:
-        """Tokens in the next pass. On a GPU, as many as fit in the memory that is free now."""
-        training = torch.is_grad_enabled()
-        if self.config.micro_batch_tokens or self.machine.device.type != "cuda":
-            return self.config.micro_batch_tokens or (CPU_READ_TOKENS if self.packed and not training else CPU_TOKENS)
-        gradients = sum(p.nbytes for p in self.parameters() if p.grad is None) if training else 0
-        each = memory.pass_bytes(
-            self.shape, self.machine.dtype, keeps_layers=training and not self.config.activation_checkpointing
-        )
-        logits = LOGIT_BYTES * self.shape.vocab_size  # for a chunk if packed, and otherwise for every token
-        room = FREE_SHARE * (memory.free_bytes(self.machine.device) - gradients)
-        fitting = max(room / (each + logits), (room - GPU_CHUNK * logits) / each if self.packed else 0)
-        return int(min(max(fitting, 1), GPU_TOKENS))
+    def core(self) -> Any:
+        return self.loaded.core
 
     @property
     def lanes(self) -> int:
         """Passes that run at once. Each holds gradients of its own, which is too much if all weights train."""
-        return lanes_on(self.machine.device) if self.config.lora or not torch.is_grad_enabled() else 1
+        light = self.config.lora or not torch.is_grad_enabled()
+        return lanes_on(self.machine.device) if light and not (self.shards or self.budget.shrunk) else 1
 
-    @property
-    def cache_budget(self) -> int:
-        """Tokens in the sampler's cache."""
-        room = memory.free_bytes(self.machine.device) / 2 if self.machine.device.type == "cuda" else CPU_CACHE_BYTES
-        fitting = int(room / memory.cache_bytes(self.shape, self.machine.dtype))
-        return min(fitting, CACHE_TO_BUDGET * (self.config.micro_batch_tokens or fitting))
+    def outputs(self, passages: Sequence[Passage]) -> Tensor:
+        """What this kind of model gives, through all of its weights."""
+        raise NotImplementedError
 
     def attend_over(self, layout: Layout) -> attention.Attend:
         return (VarlenAttention if self.varlen else attention.TreeAttention)(layout, self.machine.device)
@@ -82,21 +81,67 @@ class Network:
 
     def parameters(self) -> list[nn.Parameter]:
         """The weights that train."""
-        return [parameter for parameter in self.core.parameters() if parameter.requires_grad]
+        return self._parameters
 
-    def micro_batches(self, items: Sequence[Sequence[Passage]]) -> list[list[int]]:
-        """Indices of items to run together. An item's passages always share a pass."""
-        return cut_evenly([[each.inputs for each in item] for item in items], self.budget, self.packed, self.lanes)
+    def micro_batches(self, items: Items) -> list[list[int]]:
+        """Indices of items to run together."""
+        inputs = [[passage.inputs for passage in item] for item in items]
+        return cut_evenly(inputs, self.budget.tokens(self.packed), self.packed, self.lanes)
+
+    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
+        """Each micro-batch with its `work`. Where that has a gradient, its first figure is a loss to learn from.
+
+        On a model that trains, every rank must call this alike, with any number of items.
+        """
+        if shards := self.shards:
+            return self.machine.entangled(lambda: self._over_shards(shards, work, items))
+        return self.machine.together(lambda: self._over(work, items)) if self.trains else self._over(work, items)
+
+    def _over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
+        batches = self.micro_batches(items)
+        try:
+            return list(zip(batches, backward(self.lanes, work, batches, self._parameters), strict=True))
+        except RuntimeError as error:
+            if not self.budget.may_shrink(error) or (len(batches) == len(items) and self.lanes == 1):
+                raise
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        for parameter in self._parameters if torch.is_grad_enabled() else []:
+            parameter.grad = None
+        largest = max(sum(len(passage.ids) for at in batch for passage in items[at]) for batch in batches)
+        self.budget.shrink(min(largest, self.budget.tokens(self.packed)))
+        return self._over(work, items)
+
+    def _over_shards(
+        self, shards: Shards, work: Callable[[list[int]], Tensor], items: Items
+    ) -> list[tuple[list[int], Tensor]]:
+        """Each pass gathers weights from all ranks, so one with fewer makes idle passes that count for nothing."""
+        batches = self.micro_batches(items)
+        idle: list[list[int]] = [[]] * (self.machine.most(len(batches)) - len(batches))
+
+        def run(batch: list[int]) -> Tensor:
+            return shards.run(lambda: work(batch) if batch else self.outputs([IDLE]).sum()[None] * 0)
+
+        return list(zip(batches, backward(1, run, batches + idle, self._parameters), strict=False))
 
     @torch.no_grad()
     def each(self, function: Callable[[list[Passage]], Tensor], passages: Sequence[Passage]) -> list[Tensor]:
         """A flat function's rows for each of any number of passages."""
         results: dict[int, Tensor] = {}
-        batches = self.micro_batches([[passage] for passage in passages])
-        flats = in_lanes(self.lanes, function, [[passages[at] for at in batch] for batch in batches])
-        for batch, flat in zip(batches, flats, strict=True):
+        for batch, flat in self.over(lambda batch: function([passages[at] for at in batch]), [[p] for p in passages]):
             results.update(zip(batch, flat.split([len(passages[at].read) for at in batch]), strict=True))
         return [results[at] for at in range(len(passages))]
+
+    @contextmanager
+    def whole(self, *, saving: bool = False) -> Iterator[None]:
+        """Within this, a sharded model is gathered, and each rank may use it as it likes; or the first may save it."""
+        loaded, shards = self.loaded, self.shards
+        with shards.whole(saving) if shards else nullcontext() as twin:
+            try:
+                if shards:
+                    self.loaded, self.shards = replace(loaded, model=twin, core=twin), None
+                yield
+            finally:
+                self.loaded, self.shards = loaded, shards
 
     def hidden(self, passages: Sequence[Passage]) -> Tensor:
         """The last hidden states, [N, E]."""
@@ -139,9 +184,13 @@ class Network:
         own = self.core.config._attn_implementation
         ids = np.arange(24, dtype=np.int32) * 37 % min(self.core.config.vocab_size, 1000)
         probe = [Passage(row, np.arange(2, len(row))) for row in (ids[:12], np.r_[ids[:5], ids[12:17]], ids[17:])]
-        plain, otherwise = self.hidden(probe), f"{self.core.name_or_path} takes the padded path"
+
+        def hidden() -> Tensor:
+            return self.shards.run(lambda: self.hidden(probe)) if self.shards else self.hidden(probe)
+
+        plain, otherwise = hidden(), f"{self.core.name_or_path} takes the padded path"
         self.core.set_attn_implementation(attention.NAME)
         self.packed = True
-        if not agrees(lambda: [self.hidden(probe)], [plain], self.machine.dtype, otherwise):
+        if not agrees(lambda: [hidden()], [plain], self.machine.dtype, otherwise):
             self.core.set_attn_implementation(own)
             self.packed = False

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.config import StageConfig
 from rlhf.engine.machine import Machine
+from rlhf.engine.sharding import gathered, is_sharded, placed_like
 from rlhf.errors import UserError
 
 BUCKET = 1 << 25  # gradient elements in one collective
@@ -58,8 +60,10 @@ class Optimizer:
         rates = {}
         for name, part in parts.items():
             prefix = "" if name == next(iter(self.parts)) else f"{name}_"
-            norm = nn.utils.clip_grad_norm_(part.parameters, self.config.max_grad_norm, foreach=True)
-            rates[name] = part.rate * rate_factor(self.taken[name], part.steps, self.config)
+            norm: Any = nn.utils.get_total_norm([p.grad for p in part.parameters], foreach=True)  # type: ignore[misc]
+            norm = norm.full_tensor() if is_sharded(norm) else norm
+            nn.utils.clip_grads_with_norm_(part.parameters, self.config.max_grad_norm, norm, foreach=True)
+            rates[name] = self.rate(name)
             figures |= {f"{prefix}grad_norm": norm.item(), f"{prefix}learning_rate": rates[name]}
             self.taken[name] += 1
         # Every rank has the same sums, so all take this decision alike.
@@ -74,12 +78,18 @@ class Optimizer:
             raise UserError(f"{MAX_SKIPPED} steps in a row had non-finite gradients; lower learning_rate, or use fp32.")
         return figures | {"skipped": float(not finite)}
 
+    def rate(self, name: str) -> float:
+        """Of that part's next step."""
+        return self.parts[name].rate * rate_factor(self.taken[name], self.parts[name].steps, self.config)
+
     def _sum_over_ranks(self, parameters: list[nn.Parameter]) -> None:
         buckets: list[list[Tensor]] = []
         size = BUCKET
         for parameter in parameters:
             if parameter.grad is None:  # this rank had no rows, or the layer was not reached
                 parameter.grad = torch.zeros_like(parameter)
+            if is_sharded(parameter):  # summed in its backward pass
+                continue
             if size >= BUCKET:
                 buckets.append([])
                 size = 0
@@ -91,11 +101,12 @@ class Optimizer:
                 gradient.copy_(total.view_as(gradient))
 
     def state(self) -> dict[str, Tensor]:
-        """The trained weights and all that their next step depends on."""
-        tensors = {"counts": torch.tensor([self.skipped, *self.taken.values()])}
+        """The trained weights and all that their next step depends on. Every rank must ask, and the first gets it."""
+        keeps, tensors = self.machine.rank == 0, {"counts": torch.tensor([self.skipped, *self.taken.values()])}
         for at, parameter in enumerate(self.parameters):
             for name, value in {"weight": parameter, **self.adam.state.get(parameter, {})}.items():
-                tensors[f"{at}.{name}"] = value.detach().contiguous()
+                if keeps or is_sharded(value):
+                    tensors[f"{at}.{name}"] = gathered(value)
         return tensors
 
     @torch.no_grad()
@@ -103,7 +114,7 @@ class Optimizer:
         self.skipped, *taken = tensors["counts"].tolist()
         self.taken = dict(zip(self.parts, taken, strict=True))
         for at, parameter in enumerate(self.parameters):
-            parameter.copy_(tensors[f"{at}.weight"])
+            parameter.copy_(placed_like(tensors[f"{at}.weight"], parameter))
             if f"{at}.step" in tensors:
-                names = ("step", "exp_avg", "exp_avg_sq")
-                self.adam.state[parameter] = {n: tensors[f"{at}.{n}"].to(parameter.device, copy=True) for n in names}
+                moments = {n: placed_like(tensors[f"{at}.{n}"], parameter) for n in ("exp_avg", "exp_avg_sq")}
+                self.adam.state[parameter] = {"step": tensors[f"{at}.step"].to(parameter.device, copy=True), **moments}

@@ -23,8 +23,9 @@ from rlhf.models.saving import save_model
 class Policy(Network):
     def __init__(self, name: str, encoder: Encoder, machine: Machine, config: SharedConfig, *, train: bool) -> None:
         end_id = encoder.end_id if config.chat else encoder.tokenizer.eos_token_id
-        loaded = load_policy(name, machine.device, machine.dtype, config if train else None, end_id)
-        super().__init__(loaded, machine, config)
+        super().__init__(
+            lambda where: load_policy(name, where, config if train else None, end_id), machine, config, train
+        )
         self.encoder, self.replays = encoder, config.cuda_graphs and machine.device.type == "cuda"
         declared = read_json(name, "generation_config.json").get("eos_token_id")
         stops = [end_id, encoder.tokenizer.eos_token_id, *listed(declared or self.core.generation_config.eos_token_id)]
@@ -45,6 +46,9 @@ class Policy(Network):
             logits, hidden = self._padded_logits(passages, temperature, states)
             columns = picked(logits, targets)
         return torch.cat([columns, hidden.float()], 1) if states else columns
+
+    def outputs(self, passages: Sequence[Passage]) -> Tensor:
+        return self.log_probs(passages)
 
     def logits(self, passages: Sequence[Passage], temperature: float) -> Tensor:
         """[N, V], all at once."""

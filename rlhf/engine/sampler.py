@@ -51,21 +51,30 @@ def sample(
 
     `on_draw` is shown each step's tokens.
     """
-    decode = _decode if policy.packed else _generate
     longest = max(map(len, prompts), default=0)
     cached = longest + samples * max_new_tokens if policy.packed else samples * (longest + max_new_tokens)
-    size = max(1, policy.cache_budget // cached)
-    results = []
-    for start in range(0, len(prompts), size):
-        batch = prompts[start : start + size]
-        luck = [np.random.default_rng([*key, n]) for key in keys[start : start + size] for n in range(samples)]
-        uniforms = np.stack([each.random(max_new_tokens, np.float32) for each in luck])
-        draws = Draws(uniforms, policy.machine.device, temperature)
-        with policy.machine.autocast(), adapters_in(policy.core, policy.machine.dtype):
-            decode(policy, batch, samples, draws, on_draw)
-        for row, (tokens, log_probs) in enumerate(zip(draws.tokens.tolist(), draws.log_probs.cpu(), strict=True)):
-            results.append(_sample_of(policy, batch[row // samples], tokens, log_probs.numpy()))
+    results: list[Sample] = []
+    with policy.whole():
+        while (start := len(results) // samples) < len(prompts):
+            chosen = slice(start, start + max(1, policy.budget.cached_tokens() // cached))
+            luck = [np.random.default_rng([*key, n]) for key in keys[chosen] for n in range(samples)]
+            uniforms = np.stack([each.random(max_new_tokens, np.float32) for each in luck])
+            try:
+                results += _batch(policy, prompts[chosen], Draws(uniforms, policy.machine.device, temperature), on_draw)
+                continue
+            except RuntimeError as error:
+                if not policy.budget.may_shrink(error) or len(prompts[chosen]) == 1:
+                    raise
+            policy.budget.shrink(cached * len(prompts[chosen]), "a sampling batch")
     return results
+
+
+def _batch(policy: Policy, prompts: Sequence[list[int]], draws: Draws, on_draw: OnDraw) -> list[Sample]:
+    samples = len(draws.tokens) // len(prompts)
+    with policy.machine.autocast(), adapters_in(policy.core, policy.machine.dtype):
+        (_decode if policy.packed else _generate)(policy, prompts, samples, draws, on_draw)
+    drawn = enumerate(zip(draws.tokens.tolist(), draws.log_probs.cpu().numpy(), strict=True))
+    return [_sample_of(policy, prompts[row // samples], tokens, log_probs) for row, (tokens, log_probs) in drawn]
 
 
 def _decode(policy: Policy, prompts: Sequence[list[int]], samples: int, draws: Draws, on_draw: OnDraw) -> None:
@@ -88,7 +97,7 @@ def _prefill(policy: Policy, prompts: Sequence[list[int]], cache: Cache) -> Tens
         with policy.machine.autocast():
             return policy.run_row(policy.tensor(layout.ids), policy.tensor(layout.positions), attend)[places[:, -1]]
 
-    batches = cut_evenly([[array] for array in arrays], policy.budget, True, policy.lanes)
+    batches = cut_evenly([[array] for array in arrays], policy.budget.tokens(packed=True), True, policy.lanes)
     return torch.cat(in_lanes(policy.lanes, fill, batches))
 
 

@@ -19,13 +19,12 @@ class Scorer(Network):
     """
 
     def __init__(self, name: str, machine: Machine, config: SharedConfig, *, train: bool) -> None:
-        loaded = load_classifier(name, machine.device, machine.dtype, config if train else None)
-        super().__init__(loaded, machine, config)
+        super().__init__(lambda where: load_classifier(name, where, config if train else None), machine, config, train)
         self.is_decoder = hasattr(self.core, "score")
         for head in filter(None, (getattr(self.core, part, None) for part in ("score", "classifier"))):
             head.forward = _in_fp32(head.float().forward)
 
-    def __call__(self, passages: Sequence[Passage]) -> Tensor:
+    def outputs(self, passages: Sequence[Passage]) -> Tensor:
         """[N, outputs], in fp32."""
         if self.is_decoder:
             return self.core.score(self.hidden(passages))

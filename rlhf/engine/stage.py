@@ -12,8 +12,11 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from torch import Tensor
 
-from rlhf.atomic import draft_of, replacing
+from rlhf.atomic import draft_of, flush, replacing
+from rlhf.engine.checkpoints import Checkpoints
 from rlhf.engine.machine import Machine
 from rlhf.engine.trackers import Log, tracking
 from rlhf.errors import UserError
@@ -29,6 +32,8 @@ HARMLESS = (
     "trackers",
     "cuda_graphs",
 )
+LATER = ("quantize",)  # absent from some stored runs, where that means null
+LENGTHS = {"sft": "epochs", "reward": "epochs", "ppo": "iterations"}  # what an extension raises
 LOGS = ("metrics", "checks", "samples", "held_out", "departures")
 
 
@@ -59,18 +64,14 @@ class Stage(StoredStage):
     def __init__(self, name: str, folder: Path, machine: Machine) -> None:
         super().__init__(folder)
         self.name, self.machine = name, machine
-        self.checkpoint = folder / "checkpoint.safetensors"
+        self.checkpoints = Checkpoints(folder)
         self._log: Log = lambda row, step: None
 
     @contextmanager
-    def claimed(self, settings: dict[str, Any], inputs: dict[str, Any], data: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder, which must be new or belong to a run of the same settings and inputs.
-
-        `data`, the account of the rows, is kept for the report of an unfinished stage.
-        """
-        fingerprint = json.loads(json.dumps({"config": settings, "inputs": inputs, "data": data}))
+    def claimed(self, fingerprint: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder, which must be new or belong to a run of the same `config` and `inputs`."""
         with ExitStack() as held:
-            self.machine.once(lambda: self._claim(held, fingerprint))
+            self._write(lambda: self._claim(held, fingerprint))
             yield
 
     @contextmanager
@@ -96,24 +97,66 @@ class Stage(StoredStage):
         if path.exists() and self.settings().get("stage") != self.name:
             raise UserError(f"{self.folder} does not hold a {self.name} stage; choose another output.")
         # A stage that failed before its first step has nothing to mix with.
-        if not path.exists() or not (self.finished or self.checkpoint.exists() or self._has_rows()):
+        if not path.exists() or not (self.finished or self.checkpoints.paths or self._has_rows()):
             _write_json(path, {"format": FORMAT, "stage": self.name, **fingerprint})
         elif changes := self._changes(self.settings(), fingerprint):
+            longer = self.finished and not self.why_not_extended(self, fingerprint)
             raise UserError(
                 f"{self.folder} holds a different run: {'; '.join(changes)}.\nChoose another output, or add "
                 f"`--from {self.name}` to the command to set this stage and the later ones aside and redo them."
+                + f" To train on from where it ended, add `--extend {self.name}` instead."
+                * longer
             )
+
+    def why_not_extended(self, source: StoredStage, fingerprint: dict[str, Any]) -> str | None:
+        if source.kind != self.name or not source.finished:
+            return f"it is not a finished {self.name} stage"
+        stored, length = source.settings(), LENGTHS[self.name]
+        if changes := self._changes(stored, fingerprint, free=length):
+            return f"only {length} may change, and {'; '.join(changes)}"
+        if fingerprint["config"][length] <= stored["config"][length]:
+            return f"raise {self.name}.{length} above {stored['config'][length]}"
+        if not Checkpoints(source.folder).newest.exists():
+            return "it has no checkpoint; start a new run from its model"
+        return "the guard stopped it" if (source.summary().get("guard") or {}).get("stopped") else None
+
+    def take_over(self, source: StoredStage) -> None:
+        """Begin where a finished stage ended, unless this one has begun. The checkpoint comes last, and whole."""
+
+        def copy() -> None:
+            if not (self.finished or self.checkpoints.paths):
+                for log in source.folder.glob("*.jsonl"):
+                    shutil.copyfile(log, self.folder / log.name)
+                extends = {LENGTHS[self.name]: source.settings()["config"][LENGTHS[self.name]]}
+                _write_json(self.folder / "settings.json", self.settings() | {"extends": extends})
+                with replacing(self.checkpoints.newest) as draft:
+                    shutil.copyfile(Checkpoints(source.folder).newest, draft)
+
+        self._write(copy)
+
+    def _write(self, action: Callable[[], Any]) -> None:
+        def write() -> None:
+            try:
+                action()
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"cannot write to {self.folder}: {error}\n"
+                    "When that is mended, the same command goes on from the last checkpoint."
+                ) from error
+
+        self.machine.once(write)
 
     def _has_rows(self) -> bool:
         metrics = self.folder / "metrics.jsonl"
         return metrics.exists() and metrics.stat().st_size > 0
 
-    def _changes(self, stored: dict[str, Any], fingerprint: dict[str, Any]) -> list[str]:
-        # A setting that the stored run does not know came with a later release, and is no change.
+    def _changes(self, stored: dict[str, Any], fingerprint: dict[str, Any], free: str = "") -> list[str]:
+        # A setting that the stored run does not know came with a later release, and is otherwise no change.
         settings = [
             f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"
             for key, now in fingerprint["config"].items()
-            if key not in HARMLESS and (before := stored["config"].get(key, now)) != now
+            if key not in (*HARMLESS, free)
+            and (before := stored["config"].get(key, None if key in LATER else now)) != now
         ]
         inputs = [key for key, now in fingerprint["inputs"].items() if stored["inputs"].get(key, now) != now]
         return settings + [f"the {key} changed" for key in inputs]
@@ -131,12 +174,18 @@ class Stage(StoredStage):
         self._log({prefix + name: value for name, value in row.items() if name != "step"}, row["step"])
 
     def append(self, file: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        if self.machine.rank == 0:
+        def add() -> None:
             with (self.folder / file).open("a", encoding="utf-8") as log:
                 log.writelines(json.dumps(strict(row), ensure_ascii=False) + "\n" for row in rows)
 
-    def log_sizes(self) -> dict[str, int]:
-        return {path.name: path.stat().st_size for path in self.folder.glob("*.jsonl")}
+        self._write(add)
+
+    def save_checkpoint(self, tensors: dict[str, Tensor], place: dict[str, Any]) -> None:
+        def save() -> None:
+            sizes = {path.name: flush(path).stat().st_size for path in self.folder.glob("*.jsonl")}
+            self.checkpoints.save(tensors, place | {"logs": sizes})
+
+        self._write(save)
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Take back the rows of steps that will be run again."""
@@ -148,15 +197,18 @@ class Stage(StoredStage):
         def save() -> None:
             shutil.rmtree(self.model, ignore_errors=True)  # left by a run that died before its summary
             write(self.model)
+            for path in self.model.iterdir():
+                flush(path)
 
-        self.machine.once(save)
+        self._write(save)
 
     def finish(self, summary: dict[str, Any], trained_on: np.ndarray) -> None:
         """The summary marks the stage as finished, so it is written last."""
 
         def write() -> None:
             np.save(self.folder / "trained_on.npy", np.unique(trained_on))
+            if self.checkpoints.newest.exists():  # which stays, for an extension
+                self.checkpoints.previous.unlink(missing_ok=True)
             _write_json(self.folder / "summary.json", summary)
-            self.checkpoint.unlink(missing_ok=True)
 
-        self.machine.once(write)
+        self._write(write)

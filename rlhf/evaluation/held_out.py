@@ -32,6 +32,12 @@ class Examiner:
         self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]], key: Sequence[int], *, loss: bool = False
     ) -> list[Row]:
         """A row for each prompt, on every rank. The same `key` gives a prompt the same luck."""
+        rows = policy.machine.gather(policy.machine.together(lambda: self._share(policy, prompts, key, loss)))
+        return with_traits(rows, len({prompt_key(prompt) for prompt, _ in prompts}))
+
+    def _share(
+        self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]], key: Sequence[int], loss: bool
+    ) -> list[Row]:
         config, places = self.config, policy.machine.share(range(len(prompts)))
         texts, ids = [prompts[at][0] for at in places], [prompts[at][1] for at in places]
         keys = [(config.seed, *key, at) for at in places]
@@ -42,8 +48,7 @@ class Examiner:
         scores = {"reward": weighted_sum(self.terms, texts, replies)}
         if self.judge:
             scores["judge"] = weighted_sum([self.judge], texts, replies)
-        rows = [row | {name: float(each[at]) for name, each in scores.items()} for at, row in enumerate(rows)]
-        return with_traits(policy.machine.gather(rows), len({prompt_key(prompt) for prompt, _ in prompts}))
+        return [row | {name: float(each[at]) for name, each in scores.items()} for at, row in enumerate(rows)]
 
     def before_and_after(self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]]) -> list[Row]:
         """For each prompt, the reference's reply and the policy's, drawn independently."""

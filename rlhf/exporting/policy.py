@@ -14,8 +14,8 @@ from rlhf.data.records import Prompt
 from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
 from rlhf.evaluation.lineup import REPLY_TOKENS
-from rlhf.models.folders import ADAPTER_CONFIG, base_of, find_file, read_notes
-from rlhf.models.loading import load_policy
+from rlhf.models.folders import ADAPTER_CONFIG, ADAPTER_NOTES, base_of, find_file, read_notes
+from rlhf.models.loading import Placement, load_policy
 from rlhf.models.saving import update_json
 from rlhf.models.tokenizers import load_encoder
 
@@ -46,9 +46,9 @@ class PolicyExport:
             update_json(folder / ADAPTER_CONFIG, base_model_name_or_path=base_of(self.name))
         else:
             # As for full fine-tuning, which merges in fp32, into weights that no other model shares.
-            model = load_policy(self.name, torch.device("cpu"), torch.float32, SharedConfig(lora=None)).model
+            model = load_policy(self.name, Placement(torch.device("cpu"), torch.float32), SharedConfig(lora=None)).model
             model.to(dtype).save_pretrained(folder)
-            notes.pop("base_digest", None)
+            notes = {key: value for key, value in notes.items() if key not in ADAPTER_NOTES}
         if self.chat:  # servers that know one end token take the tokenizer's
             tokenizer = _ending_with(tokenizer, self.stop_ids[0])
         else:

@@ -13,8 +13,8 @@ from rlhf.data.records import Prompt
 from rlhf.engine.machine import Machine
 from rlhf.engine.scorer import Scorer
 from rlhf.errors import UserError
-from rlhf.models.folders import read_notes
-from rlhf.models.loading import load_classifier
+from rlhf.models.folders import ADAPTER_NOTES, read_notes
+from rlhf.models.loading import Placement, load_classifier
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.weighted import Term
 
@@ -40,7 +40,7 @@ class RewardExport:
         if adapter:
             raise UserError("a reward model is exported whole, as a plain classifier; leave out --adapter.")
         trained, tokenizer = self.trained, self.trained.encoder.tokenizer
-        model = load_classifier(self.name, torch.device("cpu"), torch.float32, SharedConfig(lora=None)).model
+        model = load_classifier(self.name, Placement(torch.device("cpu"), torch.float32), SharedConfig(lora=None)).model
         *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1)
         head.weight.div_(trained.temperature)
         offset = trained.offset / trained.temperature
@@ -56,7 +56,7 @@ class RewardExport:
         model.config.update({"id2label": {0: "reward"}, "label2id": {"reward": 0}})
         model.to(dtype).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        notes = {key: value for key, value in trained.notes.items() if key != "base_digest"}
+        notes = {key: value for key, value in trained.notes.items() if key not in ADAPTER_NOTES}
         return notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": Term("", trained).origin}
 
     def exported_outputs(self, folder: Path) -> Tensor:

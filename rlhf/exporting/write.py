@@ -92,5 +92,7 @@ def _check(name: str, folder: Path, adapter: bool, precision: str) -> None:
     check_weights(name)
     if adapter and base_of(name) == name:
         raise UserError(f"{name} is a whole model and has no adapter; leave out --adapter.")
+    if adapter and read_notes(name).get("quantize"):
+        raise UserError(f"{name} was trained on a 4-bit base, and would differ on the plain one; leave out --adapter.")
     if adapter and precision != "fp32":
         raise UserError("an adapter is exported as it was trained, in fp32; leave out --precision.")

@@ -18,6 +18,7 @@ from rlhf.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
 NOTES = "rlhf.json"
+ADAPTER_NOTES = ("base_digest", "quantize")  # about its base, so they end when it is merged
 FORMAT = 1
 SAMPLES_A_FILE, SAMPLE_BYTES = 256, 1 << 16
 

@@ -20,7 +20,7 @@ def fuse_layers(model: nn.Module) -> None:
         if is_plain_lora(layer):
             layer.forward = _adapted(layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight)
         elif type(layer).__name__ in RMS_NORMS:
-            layer.forward = partial(_rms_norm, layer.weight, layer.variance_epsilon)
+            layer.forward = partial(_rms_norm, layer)
         elif type(layer) is NewGELUActivation:  # which is eight operations, each keeping a tensor
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
 
@@ -65,7 +65,8 @@ def _adapted(layer: Any, down: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]
     return forward
 
 
-def _rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    weight, epsilon = layer.weight, layer.variance_epsilon  # sharding swaps the weight
     if x.is_cpu and not weight.requires_grad and x.requires_grad:
         return _FrozenRMSNorm.apply(x, weight.to(x.dtype), epsilon)
     with nullcontext() if x.is_cpu else torch.autocast(x.device.type, enabled=False):  # CUDA's would go to fp32

@@ -6,7 +6,7 @@ that are equal share their memory, so under LoRA all four hold one copy of the b
 
 import hashlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,6 +24,7 @@ from rlhf.models.adapters import adapter_weights, new_adapter, saved_adapter
 from rlhf.models.folders import base_of, read_config, read_notes, reading
 from rlhf.models.layers import fuse_layers
 from rlhf.models.preflight import check_writes
+from rlhf.models.quantized import import_safely, quantize, round_as_quantized
 
 # For each place in a base model, every living tensor there: any one of them may be freed before the others.
 _frozen: dict[tuple, WeakValueDictionary[int, nn.Parameter]] = defaultdict(WeakValueDictionary)
@@ -34,37 +35,45 @@ class Loaded:
     model: Any  # what is saved: a peft model, or `core` itself
     core: Any  # the transformers model, with any adapter inside its layers
     base_digest: str
+    quantized: bool
 
 
-def load_policy(
-    name: str, device: torch.device, dtype: torch.dtype, train: SharedConfig | None = None, end_id: int | None = None
-) -> Loaded:
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    quantize: bool = False  # an adapter that was trained on a 4-bit base gets one regardless
+
+
+def load_policy(name: str, where: Placement, train: SharedConfig | None = None, end_id: int | None = None) -> Loaded:
     """A causal language model, frozen unless `train` says how to train it."""
     check_writes(name)
-    core, missing = _pretrained(AutoModelForCausalLM, base_of(name), dtype, train)
+    core, missing = _pretrained(AutoModelForCausalLM, base_of(name), where.dtype, train)
     if missing:
         raise UserError(f"{name} is not a causal language model: it has no weights for {', '.join(missing[:3])}.")
     if getattr(core.config, "is_decoder", None) is False and hasattr(core.config, "type_vocab_size"):
         raise UserError(f"{name} is an encoder: it can be a reward model, but it cannot write replies.")
-    return _prepared(name, core, [], missing, device, train, end_id)
+    return _prepared(name, core, [], missing, where, train, end_id)
 
 
-def load_classifier(name: str, device: torch.device, dtype: torch.dtype, train: SharedConfig | None = None) -> Loaded:
+def load_classifier(name: str, where: Placement, train: SharedConfig | None = None) -> Loaded:
     """A sequence classifier. One to train has one output, and gets a new head if it lacks one."""
     base = base_of(name)
     outputs = 1 if train else classifier_outputs(name) if base != name else None
     options = {"num_labels": outputs, "ignore_mismatched_sizes": True} if outputs else {}
-    core, missing = _pretrained(AutoModelForSequenceClassification, base, dtype, train, **options)
-    if missing and not train and base == name:
-        raise UserError(
-            f"{name} is not a reward model or classifier: it has no weights for {', '.join(missing[:3])}, "
-            "so its scores would be random. Train one with `rlhf reward`."
-        )
+    core, missing = _pretrained(AutoModelForSequenceClassification, base, where.dtype, train, **options)
+    if not train and base == name:
+        where = replace(where, quantize=False)  # a whole reward model scores here as it does anywhere
+        if missing:
+            raise UserError(
+                f"{name} is not a reward model or classifier: it has no weights for {', '.join(missing[:3])}, "
+                "so its scores would be random. Train one with `rlhf reward`."
+            )
     if "score.weight" in missing:
         nn.init.zeros_(core.score.weight)
     heads = {child for child, module in core.named_children() if module is not core.base_model and _weighted(module)}
     heads |= {key.rpartition(".")[0] for key in missing if key.partition(".")[0] not in heads}
-    return _prepared(name, core, sorted(heads), missing, device, train, None)
+    return _prepared(name, core, sorted(heads), missing, where, train, None)
 
 
 def _weighted(module: nn.Module) -> bool:
@@ -108,11 +117,16 @@ def _prepared(
     core: Any,
     heads: list[str],
     missing: list[str],
-    device: torch.device,
+    where: Placement,
     train: SharedConfig | None,
     end_id: int | None,
 ) -> Loaded:
+    import_safely()
     model, digest = core, _digest(core, missing)
+    quantized = where.quantize or bool(read_notes(name).get("quantize"))
+    if quantized and train and not train.lora:
+        round_as_quantized(core)
+        quantized = False
     with reading(name):
         if (base := base_of(name)) != name:
             if read_notes(name).get("base_digest", digest) != digest:
@@ -126,13 +140,17 @@ def _prepared(
             model = new_adapter(core, train.lora, heads, end_id)
     if not train:
         model.requires_grad_(False)
+    if quantized:
+        quantize(core, (core.name_or_path, digest), where.device, where.dtype)
     fuse_layers(core)
-    _place(core, device)
+    _place(core, where.device)
     # Always in eval mode: with dropout, PPO's ratio would not be 1 before an update.
     model.eval()
     if train and train.activation_checkpointing:
-        _checkpoint_layers(core, name)
-    return Loaded(model, core, digest)
+        # transformers' own switch acts only in train mode, which would bring dropout back.
+        for layer in decoder_layers(core, "activation_checkpointing"):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    return Loaded(model, core, digest, quantized)
 
 
 def _digest(core: Any, missing: list[str]) -> str:
@@ -157,10 +175,8 @@ def _place(core: Any, device: torch.device) -> None:
     core.to(device)
 
 
-def _checkpoint_layers(core: Any, name: str) -> None:
-    """transformers' own switch acts only in train mode, which would bring dropout back."""
-    layers = [module for module in core.modules() if isinstance(module, GradientCheckpointingLayer)]
+def decoder_layers(core: Any, needed_for: str) -> list[nn.Module]:
+    layers: list[nn.Module] = [module for module in core.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
-        raise UserError(f"{name} does not support activation_checkpointing; set it to false.")
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+        raise UserError(f"{core.name_or_path} does not support {needed_for}: it does not mark its layers.")
+    return layers

@@ -24,7 +24,7 @@ def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> No
     notes = {"format": FORMAT, **notes}
     with quietly():
         if isinstance(loaded.model, PeftModel):
-            notes["base_digest"] = loaded.base_digest
+            notes |= {"base_digest": loaded.base_digest} | ({"quantize": "4bit"} if loaded.quantized else {})
             _save_adapter(loaded.model, folder, loaded.core.name_or_path)
             # A loaded adapter does not know its folder. This is the one free field that peft keeps in memory.
             carried = {"notes": notes, "chat_template": tokenizer.chat_template}

@@ -69,7 +69,7 @@ class RewardModel:
         return self.read(self.passages(prompts, replies))
 
     def read(self, passages: Sequence[Passage]) -> list[float]:
-        outputs = self.scorer.each(self.scorer, passages)
+        outputs = self.scorer.each(self.scorer.outputs, passages)
         return self.scores(torch.cat(outputs)).tolist() if outputs else []
 
     def win_probability(self, prompt: Prompt, first: str, second: str) -> float:

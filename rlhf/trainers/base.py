@@ -1,5 +1,6 @@
 """What every trainer does around its algorithm: check the data, claim the folder, and hand back a result."""
 
+import json
 import math
 import os
 import time
@@ -19,14 +20,17 @@ from rlhf.data.read import Data
 from rlhf.data.shelf import Shelved
 from rlhf.data.tally import Tally
 from rlhf.engine.machine import Machine
+from rlhf.engine.memory import explaining_memory
 from rlhf.engine.stage import INPUTS, Stage, digest
 from rlhf.engine.trackers import check_trackers
 from rlhf.errors import UserError
 from rlhf.evaluation.results import Result
 from rlhf.models.folders import identity
 from rlhf.models.preflight import check_targets, check_weights, check_writes
+from rlhf.models.quantized import library
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_encoder
+from rlhf.stored import StoredStage
 from rlhf.trainers.preparing import Preparation
 
 C = TypeVar("C", bound=StageConfig)
@@ -74,6 +78,8 @@ class Trainer(ABC, Generic[C, Item, R]):
         self.model = by_name(model, tokenizer, self.stage.folder / INPUTS)
         known = stand_in or self.model
         check_trackers(self.config.trackers)
+        if self.config.quantize:
+            library()
         check_weights(known)
         check_targets(known, self.config.lora)
         if self.writes:
@@ -117,9 +123,29 @@ class Trainer(ABC, Generic[C, Item, R]):
         template = digest([self.encoder.tokenizer.chat_template])
         return {"model": identity(self.model), "data": self.prepared.digest, "chat template": template}
 
-    def train(self) -> R:
-        """Run the stage, or what is left of it. A finished stage is not run again."""
-        with self.stage.claimed(asdict(self.config), self.inputs(), self.data_summary):
+    def fingerprint(self) -> dict[str, Any]:
+        """As settings.json holds it. The account of the data is there for the report of an unfinished stage."""
+        return json.loads(
+            json.dumps({"config": asdict(self.config), "inputs": self.inputs(), "data": self.data_summary})
+        )
+
+    def check_extends(self, source: StoredStage) -> None:
+        if reason := self.stage.why_not_extended(source, self.fingerprint()):
+            raise UserError(f"{source.folder} cannot be extended: {reason}.")
+
+    def train(self, extends: str | os.PathLike | None = None) -> R:
+        """Run the stage, or what is left of it. A finished stage is not run again.
+
+        `extends` is the folder of a finished stage with fewer epochs or iterations, to go on from. It is left as it is.
+        """
+        source = None if extends is None else StoredStage(Path(extends).expanduser())
+        if source:
+            if source.folder.resolve() == self.stage.folder.resolve():
+                raise UserError(f"an extension leaves {source.folder} as it is, so give it another output.")
+            self.check_extends(source)
+        with explaining_memory(), self.stage.claimed(self.fingerprint()):
+            if source:
+                self.stage.take_over(source)
             if self.stage.finished:
                 say(f"{self.name}: already finished in {self.stage.folder}.")
             else:

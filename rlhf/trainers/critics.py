@@ -3,12 +3,14 @@
 The `guide` is a reward model that can read the policy's tokens. A critic that has one starts from its score.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.config import PPOConfig
+from rlhf.engine.lanes import backward
+from rlhf.engine.network import Items
 from rlhf.engine.policy import Policy
 from rlhf.engine.scorer import Scorer
 from rlhf.errors import UserError
@@ -29,6 +31,10 @@ class Critic:
 
     def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
         """[N], for the tokens of these replies, in units of the centred reward."""
+        raise NotImplementedError
+
+    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
+        """As a network's."""
         raise NotImplementedError
 
     def as_reward(self, outputs: Tensor, centres: Mapping[str, float]) -> Tensor:
@@ -54,8 +60,11 @@ class SeparateCritic(Critic):
     def parameters(self) -> list[nn.Parameter]:
         return self.scorer.parameters()
 
+    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
+        return self.scorer.over(work, items)
+
     def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
-        return self.as_reward(self.scorer([rollout.passages[row] for row in rows]), centres)
+        return self.as_reward(self.scorer.outputs([rollout.passages[row] for row in rows]), centres)
 
 
 class HeadCritic(Critic):
@@ -74,6 +83,10 @@ class HeadCritic(Critic):
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.head.parameters())
+
+    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
+        batches = [list(range(len(items)))] if items else []
+        return list(zip(batches, backward(1, work, batches, self.parameters()), strict=True))
 
     def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
         states = torch.cat([rollout.states[row] for row in rows]).float()

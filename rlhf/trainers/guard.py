@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlhf.config import Guard, PPOConfig
 from rlhf.console import say
 from rlhf.data.splits import Splits
+from rlhf.engine.sharding import gathered, placed_like
 from rlhf.engine.stage import Stage
 from rlhf.evaluation.health import clear_change, symptoms
 from rlhf.evaluation.traits import Row, columns_of, means_of
@@ -99,7 +100,7 @@ class Watch:
     def _keep(self, steps: int) -> None:
         self.state["kept"] = steps
         for at, parameter in enumerate(self.parameters):
-            self.tensors[str(at)] = parameter.detach().to("cpu", copy=True).contiguous()
+            self.tensors[str(at)] = gathered(parameter).clone()
 
     @torch.no_grad()
     def finish(self) -> dict[str, Any] | None:
@@ -107,7 +108,7 @@ class Watch:
         if not self.state:  # resumed from a checkpoint of an unguarded run, so there was no start to compare with
             return None
         for at, parameter in enumerate(self.parameters):
-            parameter.copy_(self.tensors[str(at)])
+            parameter.copy_(placed_like(self.tensors[str(at)], parameter))
         state = self.state
         return {
             "iterations": state["checked"],

@@ -133,7 +133,8 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         chosen = [
             self.splits.train[at] for at in shuffled(len(self.splits.train), config.seed, iteration * count, count)
         ]
-        return collect(roles.policy, roles.reference, self.terms, roles.critic.guide, chosen, iteration, config)
+        sources = roles.policy, roles.reference, self.terms, roles.critic.guide
+        return self.machine.together(lambda: collect(*sources, chosen, iteration, config))
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Learn from the latest rollout, and return the iteration's metrics."""
@@ -147,7 +148,7 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         rewards = token_rewards(scores, rollout.log_ratios, rollout.mask, state["kl_coefficient"])
 
         train_policy = rollout.iteration >= config.warmup_iterations
-        update = Update(roles.policy, partial(roles.critic.values, rollout, centres=centres), rollout, rewards, config)
+        update = Update(roles.policy, roles.critic, rollout, rewards, centres, config)
         metrics |= update.run(roles.optimizer, train_policy)
 
         if config.kl.target and train_policy:
@@ -159,7 +160,8 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         """Write the policy as `update` has left it, to a new folder or over an earlier `save`."""
         if not self.state["iteration"]:
             raise UserError("this trainer has made no update to save. A finished stage's policy is `train().model`.")
-        self.machine.once(lambda: self._save(Path(folder).expanduser()))
+        with self.roles.policy.whole(saving=True):
+            self.machine.once(lambda: self._save(Path(folder).expanduser()))
 
     def _save(self, folder: Path) -> None:
         if folder not in self._saved and folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -184,7 +186,8 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         watch = self._watch(config.guard, examiner) if config.guard else None
         run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state, watch)
         guarded = watch.finish() if watch else None
-        self.stage.save_model(self._write_policy)
+        with roles.policy.whole(saving=True):
+            self.stage.save_model(self._write_policy)
         remarks = cautions(self.terms, self.judge)
         if guarded and self.splits.validation and not self.splits.test:
             remarks.append(REUSED_PROMPTS)
@@ -203,7 +206,7 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
     def _verdict(self, examiner: Examiner) -> dict[str, Any]:
         policy, config = self.roles.policy, self.config
         prompts = (self.splits.test or self.splits.validation)[: config.eval_size]
-        with working("ppo: answering held-out prompts"):
+        with working("ppo: answering held-out prompts"), policy.whole():
             rows = examiner.before_and_after(policy, prompts)
             tokens = departures(policy, examiner.reference, prompts, [row["after"] for row in rows], config.temperature)
         for row in rows:

@@ -58,14 +58,15 @@ class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
         fit(
             scorer,
             self.splits.train,
-            loss=lambda contests: preference_loss(scorer(passages_of(contests))[:, 0], joined_wins(contests)),
+            loss=lambda contests: preference_loss(scorer.outputs(passages_of(contests))[:, 0], joined_wins(contests)),
             divisor=lambda contests: weight * len(contests),
             config=self.config,
             stage=self.stage,
         )
         with working("reward: scoring held-out comparisons"):
             figures, notes = self._judge(scorer)
-        self.stage.save_model(lambda folder: save_model(scorer.loaded, self.encoder.tokenizer, folder, **notes))
+        with scorer.whole(saving=True):
+            self.stage.save_model(lambda folder: save_model(scorer.loaded, self.encoder.tokenizer, folder, **notes))
         return figures
 
     def _judge(self, scorer: Scorer) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -88,6 +89,6 @@ class RewardTrainer(Trainer[RewardConfig, Contest, RewardResult]):
 def _scored(scorer: Scorer, contests: Sequence[Contest]) -> list[tuple]:
     """What `Pairs.of` takes."""
     mine = scorer.machine.share(contests)
-    outputs = iter(scorer.each(scorer, passages_of(mine)))
+    outputs = iter(scorer.each(scorer.outputs, passages_of(mine)))
     scores = scorer.machine.gather([[output.item() for output in islice(outputs, len(c.passages))] for c in mine])
     return [(c.key, c.replies, each, c.wins) for c, each in zip(contests, scores, strict=True)]

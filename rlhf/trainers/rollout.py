@@ -62,7 +62,7 @@ def collect(
 ) -> Rollout:
     """Sample and score this rank's share of the prompts. A head critic reads `guide`'s states, else the reference's."""
     count, device, head = config.samples_per_prompt, policy.machine.device, config.critic == "head"
-    mine = policy.machine.share(range(len(chosen)))
+    mine = policy.machine.balanced([len(ids) + count * config.max_new_tokens for _, ids in chosen])
     keys = [(config.seed, Stream.TRAINING, iteration, at) for at in mine]
     drawn = sample(policy, [chosen[at][1] for at in mine], keys, count, config.max_new_tokens, config.temperature)
     prompts = [chosen[at][0] for at in mine for _ in range(count)]

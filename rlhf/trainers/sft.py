@@ -66,7 +66,8 @@ class SFTTrainer(Trainer[SFTConfig, Example, SFTResult]):
             config=self.config,
             stage=self.stage,
         )
-        self.stage.save_model(lambda folder: policy.save(folder, chat=self.chat))
+        with policy.whole(saving=True):
+            self.stage.save_model(lambda folder: policy.save(folder, chat=self.chat))
         return {"rows": len(held_out), **_held_out(policy, held_out), **{f"{k}_before": v for k, v in before.items()}}
 
 

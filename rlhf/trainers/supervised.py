@@ -9,7 +9,6 @@ from torch import Tensor
 
 from rlhf.config import SupervisedConfig
 from rlhf.data.encoding import Passage
-from rlhf.engine.lanes import backward
 from rlhf.engine.loop import run_steps, shuffled
 from rlhf.engine.network import Network
 from rlhf.engine.optimizer import Optimizer, Part
@@ -37,17 +36,19 @@ def fit(
     steps = math.ceil(total / config.batch_size)
     optimizer = Optimizer(machine, config, {"model": Part(network.parameters(), config.peak_rate, steps)})
 
-    def step(at: int) -> dict[str, float]:
-        start = at * config.batch_size
-        batch = [items[i] for i in shuffled(len(items), config.seed, start, min(config.batch_size, total - start))]
-        mine, size = machine.share(batch), divisor(batch)
-        batches = [[mine[i] for i in indices] for indices in network.micro_batches([item.passages for item in mine])]
-        parts = backward(network.lanes, lambda each: loss(each)[None] / size, batches, optimizer.parameters)
-        mean = sum(parts, torch.zeros(1, device=machine.device))
-        tokens = sum(len(passage.ids) for item in batch for passage in item.passages)
-        return {"tokens": tokens, "loss": machine.total(mean).item(), **optimizer.step()}
+    state: dict[str, int] = {}
 
-    run_steps(stage, optimizer, steps, step)
+    def step(at: int) -> dict[str, float]:
+        # Rows that a short last step left out go into an extension's first.
+        start, end = state.get("rows", at * config.batch_size), min((at + 1) * config.batch_size, total)
+        batch = [items[i] for i in shuffled(len(items), config.seed, start, end - start)]
+        lengths = [sum(len(passage.ids) for passage in item.passages) for item in batch]
+        mine, size = [batch[i] for i in machine.balanced(lengths)], divisor(batch)
+        parts = network.over(lambda rows: loss([mine[i] for i in rows])[None] / size, [item.passages for item in mine])
+        mean, state["rows"] = sum((part for _, part in parts), torch.zeros(1, device=machine.device)), end
+        return {"tokens": sum(lengths), "loss": machine.total(mean).item(), **optimizer.step()}
+
+    run_steps(stage, optimizer, steps, step, state)
 
 
 def passages_of(items: Sequence[HasPassages]) -> list[Passage]:

@@ -1,17 +1,18 @@
 """PPO's learning from one rollout: values, advantages, and clipped steps for critic and policy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.config import PPOConfig
-from rlhf.engine.lanes import backward, in_lanes
 from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.policy import Policy
 from rlhf.objectives import ppo
+from rlhf.trainers.critics import Critic
 from rlhf.trainers.rollout import Rollout
 
 FIGURES = {
@@ -21,17 +22,19 @@ FIGURES = {
 
 
 class Update:
-    """`values(rows)` is the critic's estimate for the tokens of those replies, and `rewards` is [B, T]."""
+    """`rewards` is [B, T], and `centres` are what each reward's scores were centred by."""
 
     def __init__(
         self,
         policy: Policy,
-        values: Callable[[Sequence[int]], Tensor],
+        critic: Critic,
         rollout: Rollout,
         rewards: Tensor,
+        centres: Mapping[str, float],
         config: PPOConfig,
     ) -> None:
-        self.policy, self.values, self.rollout, self.rewards, self.config = policy, values, rollout, rewards, config
+        self.policy, self.critic, self.rollout, self.rewards, self.config = policy, critic, rollout, rewards, config
+        self.values = partial(critic.values, rollout, centres=centres)
         self.machine, self.mask = policy.machine, rollout.mask
         self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
         # With a single step, the training passes are still the old models', and stand in for two whole passes.
@@ -43,30 +46,25 @@ class Update:
             self._record_old()
         steps, advantages = [], None
         for rows in self._minibatches():
-            tokens, batches = self.machine.total(self.mask[rows].sum()).item(), self._cut(rows)
-            self._learn(optimizer, "critic", self._value_loss, batches, tokens)
+            tokens = self.machine.total(self.mask[rows].sum()).item()
+            self.sums["critic"] += self._learn(self.critic, self._value_loss, rows, tokens)
             if advantages is None:
                 advantages = self._advantages(range(len(self.mask)))
                 spread = self.machine.total(ppo.moments(advantages[self.mask]))
                 policy_loss = partial(self._policy_loss, ppo.whitened(advantages, spread))
             with torch.set_grad_enabled(train_policy):
-                self._learn(optimizer, "policy", policy_loss, batches, tokens)
+                self.sums["policy"] += self._learn(self.policy, policy_loss, rows, tokens)
             steps.append(optimizer.step(None if train_policy else ["critic"]))
         assert advantages is not None
         return self._figures(advantages, spread) | {name: float(np.mean([s[name] for s in steps])) for name in steps[0]}
 
     def _learn(
-        self,
-        optimizer: Optimizer,
-        part: str,
-        sums: Callable[[list[int]], Tensor],
-        batches: list[list[int]],
-        tokens: float,
-    ) -> None:
-        """`sums(rows)` are that part's FIGURES, summed over those replies' tokens."""
-        parameters = optimizer.parts[part].parameters
-        for means in backward(self.policy.lanes, lambda rows: sums(rows) / tokens, batches, parameters):
-            self.sums[part] += means * tokens
+        self, model: Policy | Critic, sums: Callable[[list[int]], Tensor], rows: list[int], tokens: float
+    ) -> Any:
+        """`sums` gives that model's FIGURES, summed over some replies' tokens. The first is its loss."""
+        items = [[self.rollout.passages[row]] for row in rows]
+        parts = model.over(lambda batch: sums([rows[at] for at in batch]) / tokens, items)
+        return tokens * sum(means for _, means in parts)
 
     def _minibatches(self) -> Iterator[list[int]]:
         """This rank's rows of each step. Steps are dealt over all ranks' replies, a prompt's samples together."""
@@ -78,10 +76,6 @@ class Update:
             for chosen in np.array_split(order, config.minibatches):
                 yield np.flatnonzero(np.isin(places, chosen)).tolist()
 
-    def _cut(self, rows: Sequence[int]) -> list[list[int]]:
-        batches = self.policy.micro_batches([[self.rollout.passages[row]] for row in rows])
-        return [[rows[at] for at in batch] for batch in batches]
-
     def _log_probs(self, rows: list[int]) -> Tensor:
         return self.policy.log_probs([self.rollout.passages[row] for row in rows], self.config.temperature)
 
@@ -91,12 +85,11 @@ class Update:
     @torch.no_grad()
     def _record_old(self) -> None:
         """From the training path, not the sampler's, whose rounding in bf16 would clip the first step."""
-
-        def record(rows: list[int]) -> None:
-            self._keep(self.old_values, rows, self.values(rows))
-            self._keep(self.old_log_probs, rows, self._log_probs(rows)[:, 0])
-
-        in_lanes(self.policy.lanes, record, self._cut(range(len(self.mask))))
+        items = [[passage] for passage in self.rollout.passages]
+        for rows, values in self.critic.over(self.values, items):
+            self._keep(self.old_values, rows, values)
+        for rows, columns in self.policy.over(self._log_probs, items):
+            self._keep(self.old_log_probs, rows, columns[:, 0])
 
     def _advantages(self, rows: Sequence[int]) -> Tensor:
         rewards, values, mask = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))

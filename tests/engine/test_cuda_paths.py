@@ -85,8 +85,8 @@ def test_on_a_gpu_the_budgets_follow_the_free_memory(model, policy, monkeypatch)
     def budgets(free):
         monkeypatch.setattr(memory, "free_bytes", lambda device: free)
         with torch.no_grad():
-            scoring = ours.budget
-        return np.array([ours.budget, scoring, ours.cache_budget])
+            scoring = ours.budget.tokens(packed=True)
+        return np.array([ours.budget.tokens(packed=True), scoring, ours.budget.cached_tokens()])
 
     assert (budgets(4e7) > 1.9 * budgets(2e7)).all() and (np.diff(budgets(2e7)) > 0).all()
     assert budgets(2e7)[0] * memory.pass_bytes(ours.shape, torch.float32, keeps_layers=True) < 2e7

@@ -148,7 +148,7 @@ def test_a_checkpoint_without_the_guards_state_goes_on_unguarded(sft, tmp_path, 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(PPOTrainer, "_iterate", lambda me, at: 1 / 0 if at == 5 else iterate(me, at))
         ppo.train()
-    with safe_open(path := ppo.stage.checkpoint, "pt") as file:
+    with safe_open(path := ppo.stage.checkpoints.newest, "pt") as file:
         place = {key: value for key, value in json.loads(file.metadata()["rlhf"]).items() if key != "watcher"}
     save_file(
         {k: v.clone() for k, v in load_file(path).items() if "watcher" not in k}, path, {"rlhf": json.dumps(place)}

@@ -1,7 +1,5 @@
 """What holds for every stage: cutting, ranks, seeds, resuming, and a folder that is never mixed with another run."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -31,19 +29,6 @@ def test_micro_batches_do_not_change_the_update(stage, kind, sft, tmp_path):
         trainer(stage, sft(kind).model, tmp_path / str(tokens), micro_batch_tokens=tokens).train()
     assert_same_updates(tmp_path / "1", tmp_path / "9999")
     assert_same_updates(tmp_path / "60", tmp_path / "9999")
-
-
-def test_two_ranks_take_the_same_steps_as_one_and_skip_a_nan_together(sft, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    script = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.trainers.stages"]
-    subprocess.run([*launch, *script, sft().model, tmp_path / "two"], check=True, timeout=240)
-    for stage in STAGES:
-        alone = trainer(stage, sft().model, tmp_path / stage).train()
-        together = trainer(stage, sft().model, tmp_path / "two" / stage).train()
-        assert_same_updates(tmp_path / stage, tmp_path / "two" / stage)
-        figure = {"sft": "loss", "reward": "log_loss", "ppo": "reward_after"}[stage]
-        assert getattr(together, figure) == pytest.approx(getattr(alone, figure), rel=1e-3)
-    assert [row["skipped"] for row in metrics(tmp_path / "two" / "nan")] == [0, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -1,0 +1,67 @@
+"""How many tokens a model takes at once: in a pass, and in the sampler's cache."""
+
+import gc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlhf.config import SharedConfig
+from rlhf.console import say
+from rlhf.engine import memory
+from rlhf.engine.logprobs import GPU_CHUNK
+from rlhf.engine.machine import Machine
+
+# On a CPU, a training pass takes about 1 MB a token for a 135M model, and larger ones are only a little faster.
+CPU_TOKENS, CPU_READ_TOKENS, GPU_TOKENS = 384, 1024, 16384
+CPU_CACHE_BYTES = 1 << 30
+CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
+LOGIT_BYTES = 10  # in bf16, and twice in fp32
+FREE_SHARE = 0.7  # of a GPU's free memory; the rest allows for the estimate's error and for fragments
+
+
+class Budget:
+    """On a GPU, as many as fit in the memory that is free now; and fewer from the time that it has run out."""
+
+    def __init__(self, shape: Any, machine: Machine, config: SharedConfig, trained: Sequence[nn.Parameter]) -> None:
+        self.shape, self.machine, self.config, self.trained = shape, machine, config, trained
+        self.shrunk: dict[str, int] = {}
+
+    def tokens(self, packed: bool) -> int:
+        """In the next pass."""
+        return int(min(self.config.micro_batch_tokens or self._fitting(packed), self.shrunk.get(_kind(), math.inf)))
+
+    def _fitting(self, packed: bool) -> float:
+        training, machine = torch.is_grad_enabled(), self.machine
+        if machine.device.type != "cuda":
+            return CPU_READ_TOKENS if packed and not training else CPU_TOKENS
+        gradients = sum(p.nbytes for p in self.trained if training and p.grad is None)
+        if machine.shards and not self.config.lora:
+            gradients //= machine.ranks
+        keeps_layers = training and not self.config.activation_checkpointing
+        each = memory.pass_bytes(self.shape, machine.dtype, keeps_layers=keeps_layers)
+        logits = LOGIT_BYTES * self.shape.vocab_size  # for a chunk if packed, and otherwise for every token
+        room = FREE_SHARE * (memory.free_bytes(machine.device) - gradients)
+        return min(max(room / (each + logits), (room - GPU_CHUNK * logits) / each if packed else 0, 1), GPU_TOKENS)
+
+    def cached_tokens(self) -> int:
+        room = memory.free_bytes(self.machine.device) / 2 if self.machine.device.type == "cuda" else CPU_CACHE_BYTES
+        fitting = room / memory.cache_bytes(self.shape, self.machine.dtype)
+        asked = CACHE_TO_BUDGET * (self.config.micro_batch_tokens or math.inf)
+        return int(min(fitting, asked, self.shrunk.get("a sampling batch", math.inf)))
+
+    def may_shrink(self, error: Exception) -> bool:
+        return memory.ran_out(error) and self.machine.ranks == 1
+
+    def shrink(self, failed: int, kind: str | None = None) -> None:
+        """To half of the tokens that did not fit."""
+        self.shrunk[kind := kind or _kind()] = max(failed // 2, 1)
+        say(f"Out of memory; trying again with at most {self.shrunk[kind]:,} tokens in {kind}.", "yellow")
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _kind() -> str:
+    return "a training pass" if torch.is_grad_enabled() else "a pass"

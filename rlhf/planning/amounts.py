@@ -1,0 +1,40 @@
+"""How much text a stage's data holds. No tokenizer is needed: a token is taken to be four bytes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf.config import StageConfig
+from rlhf.data.read import Data, read_comparisons, read_demonstrations, read_prompts
+from rlhf.data.records import Prompt
+
+BYTES_A_TOKEN, TOKENS_A_TURN = 4, 6
+
+
+@dataclass(frozen=True)
+class Amount:
+    """In tokens, for each row of the data."""
+
+    prompts: np.ndarray
+    replies: np.ndarray  # all of the row's together
+    counts: np.ndarray  # of its replies
+
+
+def amount_of(stage: str, data: Data, config: StageConfig) -> Amount:
+    rows: list[tuple[float, float, int]]
+    if stage == "sft":
+        rows = [(_tokens(r.prompt), _tokens(r.reply), 1) for r in read_demonstrations(data, chat=config.chat)]
+    elif stage == "reward":
+        votes = read_comparisons(data, chat=config.chat)
+        rows = [(_tokens(v.prompt), sum(_tokens(r.text) for r in v.replies), len(v.replies)) for v in votes]
+    else:
+        rows = [(_tokens(prompt), 0, 0) for prompt in read_prompts(data, chat=config.chat)]
+    prompts, replies, counts = np.array(rows, dtype=float).reshape(-1, 3).T
+    prompts = prompts.clip(max=config.max_length)
+    return Amount(prompts, replies.clip(max=counts * (config.max_length - prompts / 2)), counts)
+
+
+def _tokens(text: Prompt) -> float:
+    if isinstance(text, str):
+        return len(text.encode(errors="replace")) / BYTES_A_TOKEN + 1
+    return sum(_tokens(message["content"]) + TOKENS_A_TURN for message in text) + TOKENS_A_TURN

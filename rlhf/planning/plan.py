@@ -1,0 +1,119 @@
+"""A recipe's stages on some hardware: what each takes, whether it fits, and what to change if not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+import psutil
+import torch
+
+from rlhf.config import LoRA
+from rlhf.engine.lanes import lanes_on
+from rlhf.engine.machine import has_bf16
+from rlhf.errors import UserError
+from rlhf.models.folders import resolve
+from rlhf.planning.amounts import Amount, amount_of
+from rlhf.planning.costs import GIB, Hardware, Job, memory_of, work_of
+from rlhf.planning.shapes import Shape
+from rlhf.recipe import OWN_REWARD, Recipe
+
+MOST_GPUS = 1024
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    steps: int
+    tokens: int
+    flops: float
+    memory: float  # GiB on each device
+    parts: dict[str, float]  # the same by use
+    fits: bool
+    ways_out: list[str]
+
+
+def plan(recipe: Recipe, hardware: Hardware) -> dict[str, StagePlan]:
+    plans = {}
+    for job in _jobs(recipe):
+        parts, (steps, tokens, flops) = memory_of(job, hardware), work_of(job)
+        total = _gib(job, hardware)
+        fits = total <= limit_of(hardware)
+        in_gib = {use: size / GIB for use, size in parts.items()}
+        plans[job.stage] = StagePlan(
+            steps, int(tokens), flops, total, in_gib, fits, [] if fits else _ways_out(job, hardware)
+        )
+    return plans
+
+
+def hardware_of(gpu_memory: float | None, gpus: int) -> Hardware:
+    """These cards; or with no size given, this machine's own, or else its CPU."""
+    if gpu_memory is None and torch.cuda.is_available():
+        gpu_memory = torch.cuda.get_device_properties(0).total_memory / GIB
+    if gpu_memory is None and gpus > 1:
+        raise UserError("--gpus needs --gpu-memory, since this machine has no GPU.")
+    cpu = torch.device("cpu")
+    return Hardware(gpu_memory, gpus) if gpu_memory else Hardware(bf16=has_bf16(cpu), lanes=lanes_on(cpu))
+
+
+def limit_of(hardware: Hardware) -> float:
+    return hardware.gpu_memory or psutil.virtual_memory().total / GIB
+
+
+def _gib(job: Job, hardware: Hardware) -> float:
+    return float(sum(memory_of(job, hardware).values())) / GIB
+
+
+def _jobs(recipe: Recipe) -> Iterator[Job]:
+    """A tuned stage has the shape of the model that it began from; with all its weights tuned, it is another base."""
+    shape_of = cache(lambda name: Shape.of(resolve(name)))
+    made: dict[str, Shape] = {}
+    amounts: list[Amount] = []
+    for stage, section in recipe.stages.items():
+        config, tuned = section.config, made.get("sft") or shape_of(recipe.model)
+        model = shape_of(section.model) if section.model else tuned
+        if section.data:
+            amount = amount_of(stage, section.data, config)
+        else:
+            prompts = np.concatenate([each.prompts for each in amounts])
+            amount = Amount(prompts, 0 * prompts, 0 * prompts)
+        if not len(amount.prompts):
+            raise UserError(f"{stage}.data has no usable row.")
+        amounts.append(amount)
+        made[stage] = (
+            replace(model, own_lora=model.own_lora or config.lora) if config.lora else replace(model, base=stage)
+        )
+        if stage != "ppo":
+            yield Job(stage, config, model, amount)
+            continue
+        names = [term.model for term in (*section.rewards, section.judge) if term and term.model]
+        rewards = [made["reward"] if name == OWN_REWARD else shape_of(name) for name in names]
+        guide = next((each for each in rewards if each.config.vocab_size == model.config.vocab_size), model)
+        reference = shape_of(section.reference) if section.reference else tuned
+        yield Job(stage, config, model, amount, reference, guide if config.critic == "separate" else None, rewards)
+
+
+def _ways_out(job: Job, hardware: Hardware) -> list[str]:
+    """The fewest changes that make a stage fit; the mildest come first."""
+    config, limit = job.config, limit_of(hardware)
+    changes: dict[str, dict] = {
+        "micro_batch_tokens: null": {"micro_batch_tokens": None},
+        "precision: auto": {"precision": "auto"},
+        "activation_checkpointing: true": {"activation_checkpointing": True},
+        "lora: {rank: 16}": {"lora": config.lora or LoRA()},
+        "quantize: 4bit": {"quantize": "4bit"},
+    } | ({"ppo.critic: head": {"critic": "head"}} if job.critic else {})
+    ways: list[tuple[tuple[str, ...], float]] = []
+    for chosen in (each for count in range(1, len(changes) + 1) for each in combinations(changes, count)):
+        settings = {key: value for name in chosen for key, value in changes[name].items()}
+        if "quantize" in settings and not (config.lora or "lora" in settings):
+            continue
+        changed = replace(job, config=replace(config, **settings), critic=None if "critic" in settings else job.critic)
+        if (size := _gib(changed, hardware)) <= limit and not any(set(way) < set(chosen) for way, _ in ways):
+            ways.append((chosen, size))
+    found = [f"set {' and '.join(chosen)} ({size:.1f} GiB)" for chosen, size in ways]
+    if not config.lora and hardware.gpu_memory:
+        counts = (2**n for n in range(1, MOST_GPUS.bit_length()) if 2**n >= hardware.gpus)
+        if gpus := next((n for n in counts if _gib(job, replace(hardware, gpus=n)) <= limit), None):
+            found.append(f"shard over {gpus} such GPUs")
+    return found or ["choose a smaller model, a lower max_length or more memory"]

@@ -1,0 +1,53 @@
+"""A model's sizes, from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from transformers import AutoModel
+
+from rlhf.config import LoRA
+from rlhf.models.folders import ADAPTER_CONFIG, base_of, read_config, read_json, reading
+from rlhf.models.quantized import linear_layers
+
+
+@dataclass(frozen=True)
+class Shape:
+    base: str
+    config: Any
+    backbone: int  # parameters without an output layer
+    linear: dict[str, tuple[int, int]]  # the backbone's layers that multiply, and that 4 bits shrink
+    own_lora: LoRA | None  # if the model is an adapter
+
+    @classmethod
+    def of(cls, name: str) -> "Shape":
+        config, adapter = read_config(name), read_json(name, ADAPTER_CONFIG)
+        with reading(name), torch.device("meta"):
+            model = AutoModel.from_config(config, trust_remote_code=False)
+        linear = {key: tuple(getattr(parent, child).weight.shape) for key, parent, child in linear_layers(model)}
+        own = LoRA(adapter["r"], targets=adapter["target_modules"]) if "r" in adapter else None
+        return cls(base_of(name), config.get_text_config(), model.num_parameters(), linear, own)
+
+    @property
+    def products(self) -> int:
+        return sum(rows * columns for rows, columns in self.linear.values())
+
+    @property
+    def output_layer(self) -> int:
+        return self.config.vocab_size * self.config.hidden_size
+
+    def parameters(self, writes: bool) -> int:
+        return self.backbone + self.output_layer * (writes and not getattr(self.config, "tie_word_embeddings", False))
+
+    def adapter(self, lora: LoRA) -> int:
+        """A stage that starts from an adapter goes on in its shape."""
+        lora = self.own_lora or lora
+        targets = LoraConfig(target_modules=lora.targets)
+        chosen = (
+            sides
+            for key, sides in self.linear.items()
+            if lora.targets == "all-linear" or check_target_module_exists(targets, key)
+        )
+        return lora.rank * sum(map(sum, chosen))
