@@ -16,5 +16,10 @@ ppo:
   max_length: 256
   iterations: 24
   max_new_tokens: 48
+  learning_rate: 3e-4
+  warmup: 0.05
+  sibling_baseline: false
+  critic: separate
+  critic_warmup: 2
   unfinished_penalty: 0.4 # at 1 the replies shrink to a few words, and at 0 they never stop
   kl: {coefficient: 0.05, target: 6}

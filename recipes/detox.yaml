@@ -15,5 +15,7 @@ ppo:
   max_new_tokens: 20
   learning_rate: 4e-4
   gae_lambda: 1
-  critic: head
+  warmup: 0.05
+  sibling_baseline: false
+  critic_warmup: 2
   kl: {coefficient: 0.2}

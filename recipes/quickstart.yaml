@@ -21,13 +21,12 @@ reward:
 # 3. Move the tuned model towards those answers, on the earlier stages' questions.
 ppo:
   eval_data: ../data/helpdesk/questions.jsonl # optional; by default a tenth of the prompts are held out
-  iterations: 14 # few, to be quick; the default is 100
+  iterations: 18 # few, to be quick; the default is 100
   learning_rate: 4e-4
   prompts_per_iteration: 8
   samples_per_prompt: 4
   max_new_tokens: 56
   temperature: 0.5 # a model this small rambles at 1
   critic: head # or separate, the textbook critic, which takes longer
-  critic_warmup: 1
   guard: {replies: 32} # checks for reward hacking, and keeps the best healthy checkpoint
   kl: {coefficient: 0.1} # higher keeps the policy nearer to the tuned model

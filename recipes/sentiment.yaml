@@ -6,12 +6,7 @@ chat: false
 ppo:
   rewards:
     - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, logit: true}
-  iterations: 60
-  prompts_per_iteration: 8
-  samples_per_prompt: 4
+  iterations: 30
   max_new_tokens: 24
-  learning_rate: 1e-3
-  gae_lambda: 1
   kl: {coefficient: 0.2}
-  critic: head
   eval_size: 256

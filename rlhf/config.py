@@ -184,6 +184,10 @@ class Guard:
 class PPOConfig(StageConfig):
     """Proximal policy optimisation against rewards."""
 
+    learning_rate: float | None = None
+    """Peak rate of AdamW. Default: with LoRA, 0.8 over the model's width and at most 1e-3; without, 1e-5."""
+    warmup: float = 0.0
+    """Share of the steps over which the rate rises."""
     iterations: int = 100
     """Rollouts to sample and learn from."""
     prompts_per_iteration: int = 8
@@ -209,11 +213,13 @@ class PPOConfig(StageConfig):
     """Discount for each token."""
     gae_lambda: float = 0.95
     """1 takes advantages from whole returns; less leans on the critic."""
-    critic: Literal["separate", "head"] = "separate"
+    sibling_baseline: bool = True
+    """Take off each reply's score what the critic missed, on average, in the prompt's other replies."""
+    critic: Literal["separate", "head"] = "head"
     """separate trains a second model; head trains a small head on a frozen model's hidden states."""
     critic_learning_rate: float | None = None
     """Default: the policy's rate for separate, and 1e-3 for head."""
-    critic_warmup: int = 2
+    critic_warmup: int = 0
     """Iterations at the start in which only the critic learns."""
     guard: Guard | None = Guard()
     """Keeps the best healthy checkpoint and stops a collapse; null keeps the last, whatever it is like."""
@@ -231,6 +237,10 @@ class PPOConfig(StageConfig):
         check_within(self, "temperature clip value_clip", 0, above=True)
         check_within(self, "unfinished_penalty critic_learning_rate critic_warmup", 0)
         check_within(self, "gamma gae_lambda", 0, 1)
+
+    def rate_at(self, width: int) -> float:
+        """The learning rate for a model of this hidden size. A step of Adam moves a wider layer's output further."""
+        return min(1e-3, 0.8 / width) if self.lora and self.learning_rate is None else self.peak_rate
 
     @property
     def warmup_iterations(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlhf.errors import UserError
 
-FORMAT = 1
+FORMAT = 2  # of settings.json
 STAGES = ("sft", "reward", "ppo")
 REPORT = "report.html"
 
@@ -28,6 +28,13 @@ class StoredStage:
     @property
     def finished(self) -> bool:
         return (self.folder / "summary.json").exists()
+
+    @property
+    def has_begun(self) -> bool:
+        """A stage that failed before its first step has nothing that another could be mixed with."""
+        metrics = self.folder / "metrics.jsonl"
+        logged = metrics.exists() and metrics.stat().st_size > 0
+        return self.finished or logged or any(self.folder.glob("checkpoint*.safetensors"))
 
     def settings(self) -> dict[str, Any]:
         settings = self._parsed("settings.json")

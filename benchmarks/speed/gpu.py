@@ -65,11 +65,12 @@ def row(name, shape, prompts, length, variants):
 if __name__ == "__main__":
     fast = [("CUDA graphs", {"cuda_graphs": True}, True), ("eager decoding", {}, False)]
     small = [("within 22 GiB", {"cuda_graphs": True, "memory_limit": 22, "rounds": 2}, False)]
+    small += [("4-bit, within 11 GiB", small[0][1] | {"memory_limit": 11, "rounds": 1, "quantize": "4bit"}, False)]
     if torch.cuda.is_available():
         print(torch.cuda.get_device_name())
         ran = [
             row(name, SHAPES[name], 64, 256, each) for name, each in (("Llama 3.2 1B", fast), ("Llama 3.1 8B", small))
         ]
     else:
-        ran = [row("toy size on a CPU", SHAPES["toy"], 8, 16, [("whose times mean nothing", small[0][1], True)])]
+        ran = [row("toy size on a CPU", SHAPES["toy"], 8, 16, [("whose times mean nothing", small[1][1], True)])]
     raise SystemExit(not all(ran))

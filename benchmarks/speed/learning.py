@@ -18,8 +18,7 @@ from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import Stream
 from rlhf.evaluation.held_out import Examiner
 
-PLANNED = 3200  # episodes, over which both sides' learning rates fall
-PEER_BATCH = 32
+PEER_BATCH, PLANNED = 32, 3200  # episodes in an iteration, and over which the learning rate falls: as in our defaults
 
 
 @dataclass(frozen=True)
@@ -83,9 +82,8 @@ class Curve:
 
 
 def ours(task, folder):
-    sizes = rlhf.PPOConfig(**task.settings)
-    episodes, curve = sizes.prompts_per_iteration * sizes.samples_per_prompt, Curve(task, folder)
-    trainer = _trainer(task, folder / "run", **{"iterations": PLANNED // episodes, "seed": task.seed} | task.settings)
+    curve, trainer = Curve(task, folder), _trainer(task, folder / "run", seed=task.seed, **task.settings)
+    episodes = trainer.config.prompts_per_iteration * trainer.config.samples_per_prompt
     assert trainer.roles and all(term.model.scorer for term in trainer.terms)  # loaded before the clock starts
     curve.start()
     while trainer.update(trainer.rollout()) and curve.goes_on(episodes, trainer.save):

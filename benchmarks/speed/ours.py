@@ -31,8 +31,9 @@ def ppo(work, folder):
         max_length=work.max_tokens + work.max_new_tokens,
         epochs=work.epochs,
         critic="separate",
-        critic_warmup=0,
         guard=None,  # the peer makes no checks either
+        quantize=work.quantize,
+        activation_checkpointing=bool(work.quantize),
         cuda_graphs=work.cuda_graphs,
         **_shared(work),
     )

@@ -40,7 +40,7 @@ def arrival(points, goal):
 
 def report(name, curves, task, side):
     """Print a side's row, and return its mean seconds to the goal."""
-    each = median(run(side, replace(task, every=0, most=128))["seconds"])
+    each = median(run(side, replace(task, every=0, most=96))["seconds"])
     episodes, kls = zip(*(arrival(points, task.goal) for points in curves), strict=True)
     print(f"{name}: {each:.3f} s an episode; episodes {np.round(episodes)}; KL {np.round(kls, 1)}", flush=True)
     return each * mean(episodes)
@@ -50,6 +50,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("openings", help="the openings of film reviews, one a line")
     parser.add_argument("--record", nargs=2, metavar=("RATE", "SEED"))
+    parser.add_argument("--rate", type=float, help="our learning rate, in place of the default")
     options = parser.parse_args()
     task = replace(SENTIMENT, prompts=str(Path(options.openings).resolve()))
     if options.record:
@@ -62,7 +63,8 @@ if __name__ == "__main__":
     rate = min((row for row in recorded if row["seed"] == 0), key=lambda row: arrival(row["points"], task.goal)[0])[
         "rate"
     ]
-    ours = report("rlhf", [run("ours", replace(task, seed=seed))["done"] for seed in SEEDS], task, "ours")
+    own = replace(task, settings={"learning_rate": options.rate})
+    ours = report("rlhf", [run("ours", replace(own, seed=seed))["done"] for seed in SEEDS], own, "ours")
     curves = [row["points"] for row in recorded if row["rate"] == rate]
     theirs = report(f"TRL at {rate}", curves, replace(task, settings={"learning_rate": rate}), "trl")
     print(f"a reward of {task.goal} in {ours:.0f} s against {theirs:.0f} s: {theirs / ours:.1f}x")

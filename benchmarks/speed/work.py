@@ -37,6 +37,7 @@ class Work:
     epochs: int = 1
     rounds: int = 3
     lora: bool = True
+    quantize: str | None = None  # on our side alone, with recomputed layers
     precision: str = "auto"
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     cuda_graphs: bool = False

@@ -13,7 +13,8 @@ from torch import Tensor
 from rlhf.atomic import replacing
 from rlhf.console import say
 from rlhf.errors import UserError
-from rlhf.stored import FORMAT
+
+FORMAT = 1
 
 
 class Checkpoints:

@@ -96,8 +96,7 @@ class Stage(StoredStage):
         held.enter_context(self.locked())
         if path.exists() and self.settings().get("stage") != self.name:
             raise UserError(f"{self.folder} does not hold a {self.name} stage; choose another output.")
-        # A stage that failed before its first step has nothing to mix with.
-        if not path.exists() or not (self.finished or self.checkpoints.paths or self._has_rows()):
+        if not path.exists() or not self.has_begun:
             _write_json(path, {"format": FORMAT, "stage": self.name, **fingerprint})
         elif changes := self._changes(self.settings(), fingerprint):
             longer = self.finished and not self.why_not_extended(self, fingerprint)
@@ -127,8 +126,11 @@ class Stage(StoredStage):
             if not (self.finished or self.checkpoints.paths):
                 for log in source.folder.glob("*.jsonl"):
                     shutil.copyfile(log, self.folder / log.name)
-                extends = {LENGTHS[self.name]: source.settings()["config"][LENGTHS[self.name]]}
-                _write_json(self.folder / "settings.json", self.settings() | {"extends": extends})
+                stored, length = source.settings(), LENGTHS[self.name]
+                extends = {length: stored["config"][length]}  # whose format goes on too, with its defaults
+                _write_json(
+                    self.folder / "settings.json", self.settings() | {"extends": extends, "format": stored["format"]}
+                )
                 with replacing(self.checkpoints.newest) as draft:
                     shutil.copyfile(Checkpoints(source.folder).newest, draft)
 
@@ -145,10 +147,6 @@ class Stage(StoredStage):
                 ) from error
 
         self.machine.once(write)
-
-    def _has_rows(self) -> bool:
-        metrics = self.folder / "metrics.jsonl"
-        return metrics.exists() and metrics.stat().st_size > 0
 
     def _changes(self, stored: dict[str, Any], fingerprint: dict[str, Any], free: str = "") -> list[str]:
         # A setting that the stored run does not know came with a later release, and is otherwise no change.

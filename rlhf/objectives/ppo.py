@@ -12,8 +12,18 @@ MAX_LOG_RATIO = 20.0
 
 def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coefficient: float) -> Tensor:
     """Each token pays for leaving the reference, and the last one earns the reply's score."""
-    rewards = torch.where(mask, -kl_coefficient * log_ratios, 0.0)  # [B, T]
+    return at_the_end(torch.where(mask, -kl_coefficient * log_ratios, 0.0), scores, mask)
+
+
+def at_the_end(rewards: Tensor, scores: Tensor, mask: Tensor) -> Tensor:
+    """`rewards` [B, T], with `scores` [B] added at each reply's last token."""
     return rewards.scatter_add(1, mask.sum(1, keepdim=True) - 1, scores[:, None])
+
+
+def mean_of_others(values: Tensor, samples: int) -> Tensor:
+    """For each reply, the mean over its prompt's other replies, or 0 if there are none (Kool et al., 2019)."""
+    groups = values.view(-1, samples)
+    return ((groups.sum(1, keepdim=True) - groups) / max(samples - 1, 1)).flatten()
 
 
 def generalised_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:

@@ -129,7 +129,11 @@ class Trainer(ABC, Generic[C, Item, R]):
             json.dumps({"config": asdict(self.config), "inputs": self.inputs(), "data": self.data_summary})
         )
 
+    def go_on_from(self, stage: StoredStage) -> None:
+        """Adapt the settings to a stage of an earlier format, if this is one."""
+
     def check_extends(self, source: StoredStage) -> None:
+        self.go_on_from(source)
         if reason := self.stage.why_not_extended(source, self.fingerprint()):
             raise UserError(f"{source.folder} cannot be extended: {reason}.")
 
@@ -143,6 +147,7 @@ class Trainer(ABC, Generic[C, Item, R]):
             if source.folder.resolve() == self.stage.folder.resolve():
                 raise UserError(f"an extension leaves {source.folder} as it is, so give it another output.")
             self.check_extends(source)
+        self.go_on_from(self.stage)
         with explaining_memory(), self.stage.claimed(self.fingerprint()):
             if source:
                 self.stage.take_over(source)

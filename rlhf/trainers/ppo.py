@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -28,16 +28,18 @@ from rlhf.errors import UserError
 from rlhf.evaluation.departures import departures
 from rlhf.evaluation.held_out import Examiner, figures
 from rlhf.evaluation.ppo_result import PPOResult
-from rlhf.models.folders import identity
+from rlhf.models.folders import identity, read_config
 from rlhf.models.preflight import check_weights, check_writes
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_tokenizer
 from rlhf.objectives.ppo import adapted_coefficient, token_rewards
 from rlhf.rewards.weighted import RewardLike, Term, term_of, terms_of
+from rlhf.stored import StoredStage
 from rlhf.trainers.base import Trainer
 from rlhf.trainers.critics import CRITICS, Critic
 from rlhf.trainers.fitness import cautions, check_rewards
 from rlhf.trainers.guard import Watch, watched_prompts
+from rlhf.trainers.migration import as_in_format_1
 from rlhf.trainers.rollout import Rollout, collect
 from rlhf.trainers.update import Update
 
@@ -82,6 +84,8 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         **options: Any,
     ) -> None:
         super().__init__(model, data, config, **options)
+        width = read_config(options.get("stand_in") or self.model).get_text_config().hidden_size
+        self._given, self.config = self.config, replace(self.config, learning_rate=self.config.rate_at(width))
         self._rewards: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
         self._judge = judge
         self._saved: set[Path] = set()
@@ -92,6 +96,11 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         if self.reference != self.model:
             self._check_reference(reference_stand_in or self.reference)
         self._start_afresh()
+
+    def go_on_from(self, stage: StoredStage) -> None:
+        stored = stage.settings() if stage.has_begun and stage.kind == self.name else {}
+        if stored.get("format") == 1:
+            self.config = as_in_format_1(self._given, stored["config"])
 
     def _check_reference(self, name: str) -> None:
         check_weights(name)

@@ -51,7 +51,7 @@ class Update:
             if advantages is None:
                 advantages = self._advantages(range(len(self.mask)))
                 spread = self.machine.total(ppo.moments(advantages[self.mask]))
-                policy_loss = partial(self._policy_loss, ppo.whitened(advantages, spread))
+                policy_loss = partial(self._policy_loss, self._for_policy())
             with torch.set_grad_enabled(train_policy):
                 self.sums["policy"] += self._learn(self.policy, policy_loss, rows, tokens)
             steps.append(optimizer.step(None if train_policy else ["critic"]))
@@ -94,6 +94,15 @@ class Update:
     def _advantages(self, rows: Sequence[int]) -> Tensor:
         rewards, values, mask = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))
         return ppo.generalised_advantages(rewards, values, mask, self.config.gamma, self.config.gae_lambda)
+
+    def _for_policy(self) -> Tensor:
+        """Whitened advantages. A critic is slow to learn which prompts are easy, and the siblings show it at once."""
+        config, rewards = self.config, self.rewards
+        if config.sibling_baseline:
+            missed = ppo.generalised_advantages(rewards, self.old_values, self.mask, config.gamma, 1.0)[:, 0]
+            rewards = ppo.at_the_end(rewards, -ppo.mean_of_others(missed, config.samples_per_prompt), self.mask)
+        advantages = ppo.generalised_advantages(rewards, self.old_values, self.mask, config.gamma, config.gae_lambda)
+        return ppo.whitened(advantages, self.machine.total(ppo.moments(advantages[self.mask])))
 
     def _value_loss(self, rows: list[int]) -> Tensor:
         values = self.values(rows)

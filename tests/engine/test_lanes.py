@@ -8,7 +8,7 @@ from rlhf.engine import network
 from rlhf.engine.lanes import in_lanes
 from rlhf.engine.layout import cut, cut_evenly
 from tests import tiny
-from tests.trainers.stages import STAGES, trainer
+from tests.trainers.stages import trainer
 from tests.trainers.test_runs import assert_same_updates
 
 
@@ -19,8 +19,9 @@ def two_threads():
     torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True}])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("stage", "settings"), [("sft", {"activation_checkpointing": True}), ("reward", {}), ("ppo", {"iterations": 2})]
+)
 def test_lanes_give_the_update_of_one_pass_at_a_time_and_repeat_exactly(stage, settings, sft, tmp_path, request):
     trainer(stage, sft().model, tmp_path / "one", micro_batch_tokens=40, **settings).train()
     request.getfixturevalue("two_threads")

@@ -63,3 +63,9 @@ def test_whitening_one_value_or_equal_ones_gives_zeros(values):
 
 def test_the_coefficient_moves_towards_the_target_by_a_bounded_step():
     assert [ppo.adapted_coefficient(1.0, kl, 5.0) for kl in (0, 5, 5.5, 500)] == pytest.approx([0.9, 1, 1.05, 1.1])
+
+
+def test_the_mean_of_a_replys_siblings_leaves_it_out():
+    values = torch.tensor([1.0, 2.0, 6.0, 0.0, 0.0, 3.0])
+    assert ppo.mean_of_others(values, 3).tolist() == [4, 3.5, 1.5, 1.5, 1.5, 0]
+    assert not ppo.mean_of_others(values, 1).any()

@@ -96,9 +96,8 @@ def test_one_settled_reply_for_each_of_a_few_prompts_is_no_loss_of_diversity():
 
 
 def hacking(model, output, rewards=(tiny.count_good,), **settings):
-    settings = (
-        FAST | {"iterations": 60, "max_new_tokens": 16, "critic": "head", "save_every": 4, "lora": None} | settings
-    )
+    gently = {"warmup": 0.05, "critic_warmup": 2}  # at this rate, or it collapses before it has gained
+    settings = FAST | {"iterations": 60, "max_new_tokens": 16, "save_every": 4, "lora": None} | gently | settings
     return PPOTrainer(model, PROMPTS, PPOConfig(**settings), rewards=rewards, output=output)
 
 

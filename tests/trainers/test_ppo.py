@@ -57,25 +57,32 @@ def plain_loop(ppo, rollout, policy, critic, reference, steps):
     def values(passage):
         return critic.score(critic.base_model(torch.tensor(passage.ids)[None].long())[0][0, passage.read])[:, 0]
 
-    scores, old = tiny.letters(None, rollout.replies), []
+    def advantages_of(rewards, estimates, baseline=0.0, gae_lambda=config.gae_lambda):
+        advantages, rewards = [0.0], [*rewards[:-1], rewards[-1] - baseline]
+        for t in reversed(range(len(rewards))):
+            delta = rewards[t] + config.gamma * estimates[t + 1] - estimates[t]
+            advantages.insert(0, delta + config.gamma * gae_lambda * advantages[0])
+        return advantages[:-1]
+
+    seen, old = [], []
     with torch.no_grad():
-        for passage, score in zip(passages, scores, strict=True):
+        for passage, score in zip(passages, tiny.letters(None, rollout.replies), strict=True):
             own, estimates = log_probs(policy, passage), [*values(passage).tolist(), 0.0]
             rewards = (-config.kl.coefficient * (own - log_probs(reference, passage))).tolist()
             rewards[-1] += score - ppo.state["centres"]["letters"] - (passage.ids[-1] != 1)
-            advantages = [0.0]
-            for t in reversed(range(len(rewards))):
-                delta = rewards[t] + config.gamma * estimates[t + 1] - estimates[t]
-                advantages.insert(0, delta + config.gamma * config.gae_lambda * advantages[0])
-            old.append(list(zip(own.tolist(), estimates, advantages[:-1], strict=False)))
-    everything, totals = [advantage for row in old for *_, advantage in row], np.zeros(2)
+            seen.append((own.tolist(), rewards, estimates))
+    for at, (own, rewards, estimates) in enumerate(seen):
+        missed = advantages_of(*seen[at ^ 1][1:], gae_lambda=1)[0]  # in the prompt's other reply
+        both = advantages_of(rewards, estimates), advantages_of(rewards, estimates, missed)
+        old.append(list(zip(own, estimates, *both, strict=False)))
+    everything, totals = [relative for row in old for *_, relative in row], np.zeros(2)
     for step in steps:
         policy_loss = value_loss = 0
         for passage, row in zip(passages, old, strict=True):
-            for new, value, (own, estimate, advantage) in zip(
+            for new, value, (own, estimate, advantage, relative) in zip(
                 log_probs(policy, passage), values(passage), row, strict=True
             ):
-                white, ratio = (advantage - np.mean(everything)) / np.std(everything), (new - own).exp()
+                white, ratio = (relative - np.mean(everything)) / np.std(everything), (new - own).exp()
                 policy_loss -= min(ratio * white, ratio.clamp(1 - config.clip, 1 + config.clip) * white)
                 near = estimate + (value - estimate).clamp(-config.value_clip, config.value_clip)
                 value_loss += max((value - estimate - advantage) ** 2, (near - estimate - advantage) ** 2) / 2
@@ -89,6 +96,7 @@ def plain_loop(ppo, rollout, policy, critic, reference, steps):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_losses_and_gradients_match_a_plain_loop(kind, epochs, sft, model):
     settings = {"lora": None, "epochs": epochs, "gamma": 0.9, "gae_lambda": 0.8, "temperature": 0.8, "clip": 0.05}
+    settings["critic"] = "separate"
     ppo = trainer(sft(kind).model, kl=KL(0.3), value_clip=0.01, micro_batch_tokens=50, learning_rate=2e-3, **settings)
     iterate(ppo, 2)  # so that policy, reference and critic all differ
     policy, reference = tiny.plain_model(model(kind)), tiny.plain_model(sft(kind).model)
@@ -231,8 +239,8 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(model):
         split=Split(0, 0),
         lora=None,
         learning_rate=3e-3,
+        warmup=0.05,
         kl=KL(0.5),
-        critic="head",
         **settings,
     )
     iterate(ppo, 120)
@@ -345,3 +353,16 @@ def test_the_verdict_remarks_on_a_large_change_of_length(after, remarked):
     figures |= {"finished_before": 1, "finished_after": 1}
     result = PPOResult(model=None, seconds=1, data={}, prompts=9, length_before=35, length_after=after, **figures)
     assert ("So large a change" in "\n".join(result.findings())) == remarked
+
+
+@pytest.mark.parametrize("siblings", [True, False])
+def test_with_the_sibling_baseline_how_easy_a_prompt_is_does_not_move_the_policy(siblings, sft, tmp_path):
+    def uneven(prompts, replies):
+        return np.add(tiny.letters(prompts, replies), [len(prompt[0]["content"]) for prompt in prompts])
+
+    def gradient(reward):
+        config = PPOConfig(max_new_tokens=6, precision="fp32", sibling_baseline=siblings)
+        ppo = PPOTrainer(sft().model, tiny.questions(40), config, rewards=[reward], output=tmp_path)
+        return ppo.update(ppo.rollout())["grad_norm"]
+
+    assert (gradient(uneven) == pytest.approx(gradient(tiny.letters), rel=1e-3)) == siblings
