@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
+from rlhf.atomic import flush
 from rlhf.data.rows import Data, as_source
 from rlhf.data.source import listed
 from rlhf.errors import UserError
@@ -47,8 +48,7 @@ def cached(key: str, write: Callable[[Path], None]) -> Path:
                 draft.mkdir(mode=0o700)  # it holds the user's text
                 write(draft)
                 for path in draft.iterdir():
-                    with path.open("rb+") as file:
-                        os.fsync(file.fileno())
+                    flush(path)
                 draft.rename(folder)
             folder.touch()
     except OSError as error:

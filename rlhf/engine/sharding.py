@@ -35,7 +35,8 @@ class Shards:
         products = MixedPrecisionPolicy(param_dtype=machine.dtype, reduce_dtype=torch.float32)
         for layer in decoder_layers(core, "sharding"):
             fully_shard(layer, mesh=mesh, mp_policy=products)
-        self.root: Any = fully_shard(_Root(core), mesh=mesh)
+        self.root: Any = _Root(core)
+        fully_shard(self.root, mesh=mesh)
         for unit in (module for module in self.root.modules() if hasattr(module, "set_gradient_divide_factor")):
             unit.set_gradient_divide_factor(1.0)  # losses are already divided by the whole step's count
             unit.set_force_sum_reduction_for_comms(True)

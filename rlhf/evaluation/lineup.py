@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from rlhf.config import SharedConfig
@@ -79,7 +80,11 @@ class Lineup:
 
     def first_twin(self, number: int) -> int:
         """The first place in the lineup that holds this same model."""
-        return [identity(folder) for folder in self.folders].index(identity(self.folders[number]))
+        return self._identities.index(self._identities[number])
+
+    @cached_property
+    def _identities(self) -> list[str]:
+        return [identity(folder) for folder in self.folders]
 
 
 def short_names(models: Sequence[str | os.PathLike]) -> list[str]:

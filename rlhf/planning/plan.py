@@ -102,7 +102,9 @@ def _ways_out(job: Job, hardware: Hardware) -> list[str]:
         "activation_checkpointing: true": {"activation_checkpointing": True},
         "lora: {rank: 16}": {"lora": config.lora or LoRA()},
         "quantize: 4bit": {"quantize": "4bit"},
-    } | ({"ppo.critic: head": {"critic": "head"}} if job.critic else {})
+    }
+    if job.critic:
+        changes["ppo.critic: head"] = {"critic": "head"}
     ways: list[tuple[tuple[str, ...], float]] = []
     for chosen in (each for count in range(1, len(changes) + 1) for each in combinations(changes, count)):
         settings = {key: value for name in chosen for key, value in changes[name].items()}
