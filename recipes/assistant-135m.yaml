@@ -16,7 +16,6 @@ ppo:
   max_length: 256
   iterations: 24
   max_new_tokens: 48
-  learning_rate: 3e-4
   warmup: 0.05
   sibling_baseline: false
   critic: separate

@@ -21,11 +21,11 @@ reward:
 # 3. Move the tuned model towards those answers, on the earlier stages' questions.
 ppo:
   eval_data: ../data/helpdesk/questions.jsonl # optional; by default a tenth of the prompts are held out
-  iterations: 18 # few, to be quick; the default is 100
-  learning_rate: 4e-4
+  iterations: 14 # few, to be quick; the default is 100
   prompts_per_iteration: 8
   samples_per_prompt: 4
   max_new_tokens: 56
+  unfinished_penalty: 2.5 # this reward model likes long replies, even those that are cut off
   temperature: 0.5 # a model this small rambles at 1
   critic: head # or separate, the textbook critic, which takes longer
   guard: {replies: 32} # checks for reward hacking, and keeps the best healthy checkpoint

@@ -185,7 +185,7 @@ class PPOConfig(StageConfig):
     """Proximal policy optimisation against rewards."""
 
     learning_rate: float | None = None
-    """Peak rate of AdamW. Default: with LoRA, 0.8 over the model's width and at most 1e-3; without, 1e-5."""
+    """Peak rate of AdamW. Default: 3e-4 for chat, 1e-3 for raw text, less for wide models; 1e-5 without LoRA."""
     warmup: float = 0.0
     """Share of the steps over which the rate rises."""
     iterations: int = 100
@@ -238,9 +238,11 @@ class PPOConfig(StageConfig):
         check_within(self, "unfinished_penalty critic_learning_rate critic_warmup", 0)
         check_within(self, "gamma gae_lambda", 0, 1)
 
-    def rate_at(self, width: int) -> float:
+    def rate_at(self, width: int, chat: bool) -> float:
         """The learning rate for a model of this hidden size. A step of Adam moves a wider layer's output further."""
-        return min(1e-3, 0.8 / width) if self.lora and self.learning_rate is None else self.peak_rate
+        if self.lora and self.learning_rate is None:
+            return min(3e-4 if chat else 1e-3, 0.8 / width)  # at 1e-3, one step can double a chat reply's length
+        return self.peak_rate
 
     @property
     def warmup_iterations(self) -> int:

@@ -65,11 +65,11 @@ def _to_extend(recipe: Recipe, trainer: Trainer) -> Path | None:
     stage, machine = trainer.stage, trainer.machine
 
     def source() -> Path | None:
-        begun = stage.has_begun
+        begun = stage.finished or stage.checkpoints.paths
         trainer.go_on_from(stage)
         if begun and "extends" in stage.settings() and stage.why_not_extended(stage, trainer.fingerprint()):
             return None
-        if begun or not latest_aside(recipe.output, stage.name):  # or else a kill came just after it was set aside
+        if begun or not latest_aside(recipe.output, stage.name):  # or else it is aside, and was killed being copied
             trainer.check_extends(stage)
             _set_aside(recipe, stage.name, machine)
         return latest_aside(recipe.output, stage.name)

@@ -37,13 +37,16 @@ class Budget:
         training, machine = torch.is_grad_enabled(), self.machine
         if machine.device.type != "cuda":
             return CPU_READ_TOKENS if packed and not training else CPU_TOKENS
-        gradients = sum(p.nbytes for p in self.trained if training and p.grad is None)
-        if machine.shards and not self.config.lora:
-            gradients //= machine.ranks
+        to_come = sum(p.nbytes for p in self.trained if training and p.grad is None)
+        if self.trained and not self.config.lora:
+            copies = memory.copy_bytes(
+                self.shape, sum(p.numel() for p in self.trained), machine.dtype, sharded=machine.shards
+            )
+            to_come = to_come // (machine.ranks if machine.shards else 1) + copies
         keeps_layers = training and not self.config.activation_checkpointing
         each = memory.pass_bytes(self.shape, machine.dtype, keeps_layers=keeps_layers)
         logits = LOGIT_BYTES * self.shape.vocab_size  # for a chunk if packed, and otherwise for every token
-        room = FREE_SHARE * (memory.free_bytes(machine.device) - gradients)
+        room = FREE_SHARE * (memory.free_bytes(machine.device) - to_come)
         return min(max(room / (each + logits), (room - GPU_CHUNK * logits) / each if packed else 0, 1), GPU_TOKENS)
 
     def cached_tokens(self) -> int:

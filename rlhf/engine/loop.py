@@ -13,6 +13,7 @@ from torch import Tensor
 from rlhf.console import progress, say
 from rlhf.engine import checkpoints, signals
 from rlhf.engine.optimizer import Optimizer
+from rlhf.engine.sharding import is_sharded
 from rlhf.engine.stage import Stage
 
 WATCHED = "watcher."
@@ -98,9 +99,9 @@ def _resume(stage: Stage, optimizer: Optimizer, steps: int, state: dict[str, Any
     if path := stage.machine.once(stage.checkpoints.find):
         tensors, place = checkpoints.read(path)
         optimizer.restore(tensors)
-        watcher.tensors |= {
-            key.removeprefix(WATCHED): t.clone() for key, t in tensors.items() if key.startswith(WATCHED)
-        }
+        idle = stage.machine.rank > 0 and is_sharded(optimizer.parameters[0])  # as `gathered` leaves them
+        watched = {key.removeprefix(WATCHED): t for key, t in tensors.items() if key.startswith(WATCHED)}
+        watcher.tensors |= {key: t.new_empty(0) if idle else t.clone() for key, t in watched.items()}
         say(f"{stage.name}: going on from step {place['step']}.")
     if place.get("steps", steps) != steps:
         rate = optimizer.rate(next(iter(optimizer.parts)))

@@ -2,13 +2,14 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object, parse_flag_from_env
+from accelerate.utils import InitProcessGroupKwargs, gather_object, parse_flag_from_env
 from torch import Tensor
 
 from rlhf.engine.memory import explaining_memory, keep_freed_memory
@@ -16,6 +17,12 @@ from rlhf.errors import UserError
 
 T = TypeVar("T")
 REFUSED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
+
+PATIENCE = timedelta(hours=2)  # of a rank in a collective: the first may be writing a large checkpoint
+
+
+class _SharedError(UserError):
+    """One that every rank raises."""
 
 
 class Machine:
@@ -29,7 +36,10 @@ class Machine:
             # With this on, transformers gives weights to the first rank alone, even those of a model that is frozen.
             os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         # Ranks on CPU find each other only if accelerate is told that they are on CPU.
-        self.accelerator = Accelerator(cpu=not torch.accelerator.is_available())
+        cpu = not torch.accelerator.is_available()
+        self.accelerator = Accelerator(
+            cpu=cpu, kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=PATIENCE)]
+        )
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.ranks: int = self.accelerator.num_processes
@@ -87,20 +97,22 @@ class Machine:
                 raise
             outcome = error
         if self.most(isinstance(outcome, UserError)):
-            raise UserError(gather_object([str(outcome)] if isinstance(outcome, UserError) else [])[0])
+            raise _SharedError(gather_object([str(outcome)] if isinstance(outcome, UserError) else [])[0])
         return outcome
 
     def once(self, action: Callable[[], T]) -> T:
         """Act on the first rank alone. Every rank gets the result or the user's error."""
         return gather_object([self.together(lambda: action() if self.rank == 0 else None)])[0]
 
-    def entangled(self, action: Callable[[], T]) -> T:
-        """For an action with collectives inside it. A rank that fails there exits, and the launcher ends the rest."""
+    @contextmanager
+    def entangled(self) -> Iterator[None]:
+        """Around work with collectives in it. A rank that fails there alone exits, and the launcher ends the rest."""
         try:
             with explaining_memory():
-                return action()
-        except UserError:
-            atexit.unregister(_close_group)  # which would wait for them
+                yield
+        except Exception as error:
+            if not isinstance(error, _SharedError):
+                atexit.unregister(_close_group)  # which would wait for them
             raise
 
 

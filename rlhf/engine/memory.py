@@ -36,6 +36,13 @@ def pass_bytes(config: Any, dtype: torch.dtype, *, keeps_layers: bool) -> int:
     return config.num_hidden_layers * kept + 2 * layer_bytes(config, dtype)
 
 
+def copy_bytes(config: Any, parameters: int, dtype: torch.dtype, *, sharded: bool) -> int:
+    """What a pass adds if all weights train: their bf16 copies; or, sharded, the gathered embeddings and gradients."""
+    embeddings = config.vocab_size * config.hidden_size * (1 if getattr(config, "tie_word_embeddings", False) else 2)
+    copied = (embeddings if sharded else parameters) * dtype.itemsize * (dtype != torch.float32)
+    return copied + sharded * 2 * embeddings * torch.float32.itemsize
+
+
 def cache_bytes(config: Any, dtype: torch.dtype) -> int:
     """A token's keys and values."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

@@ -62,7 +62,7 @@ class Network:
     @property
     def lanes(self) -> int:
         """Passes that run at once. Each holds gradients of its own, which is too much if all weights train."""
-        light = self.config.lora or not torch.is_grad_enabled()
+        light = (self.config.lora or not torch.is_grad_enabled()) and not self._rotary_varies()
         return lanes_on(self.machine.device) if light and not (self.shards or self.budget.shrunk) else 1
 
     def outputs(self, passages: Sequence[Passage]) -> Tensor:
@@ -74,10 +74,12 @@ class Network:
 
     def packable(self) -> bool:
         config = self.core.config
-        # These rotary schemes change with the longest sequence in the batch.
-        varying = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-        unsupported = varying or any(getattr(config, feature, None) for feature in UNPACKED_FEATURES)
+        unsupported = self._rotary_varies() or any(getattr(config, feature, None) for feature in UNPACKED_FEATURES)
         return config.model_type in PACKED and not unsupported
+
+    def _rotary_varies(self) -> bool:
+        """These schemes rewrite the model's frequencies for the longest sequence in each pass."""
+        return (getattr(self.shape, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
 
     def parameters(self) -> list[nn.Parameter]:
         """The weights that train."""
@@ -93,8 +95,8 @@ class Network:
 
         On a model that trains, every rank must call this alike, with any number of items.
         """
-        if shards := self.shards:
-            return self.machine.entangled(lambda: self._over_shards(shards, work, items))
+        if self.shards:
+            return self._over_shards(self.shards, work, items)
         return self.machine.together(lambda: self._over(work, items)) if self.trains else self._over(work, items)
 
     def _over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:

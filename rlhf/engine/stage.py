@@ -117,7 +117,9 @@ class Stage(StoredStage):
             return f"raise {self.name}.{length} above {stored['config'][length]}"
         if not Checkpoints(source.folder).newest.exists():
             return "it has no checkpoint; start a new run from its model"
-        return "the guard stopped it" if (source.summary().get("guard") or {}).get("stopped") else None
+        guard, limits = source.summary().get("guard") or {}, stored["config"].get("guard")
+        ill = guard.get("ill_since") is not None and guard["iterations"] - guard["ill_since"] >= limits["patience"]
+        return "the guard's patience has run out" if ill else None
 
     def take_over(self, source: StoredStage) -> None:
         """Begin where a finished stage ended, unless this one has begun. The checkpoint comes last, and whole."""

@@ -32,7 +32,8 @@ class Examiner:
         self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]], key: Sequence[int], *, loss: bool = False
     ) -> list[Row]:
         """A row for each prompt, on every rank. The same `key` gives a prompt the same luck."""
-        rows = policy.machine.gather(policy.machine.together(lambda: self._share(policy, prompts, key, loss)))
+        with policy.whole():
+            rows = policy.machine.gather(policy.machine.together(lambda: self._share(policy, prompts, key, loss)))
         return with_traits(rows, len({prompt_key(prompt) for prompt, _ in prompts}))
 
     def _share(

@@ -1,5 +1,6 @@
 """How much text a stage's data holds. No tokenizer is needed: a token is taken to be four bytes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,15 +24,18 @@ class Amount:
 def amount_of(stage: str, data: Data, config: StageConfig) -> Amount:
     rows: list[tuple[float, float, int]]
     if stage == "sft":
-        rows = [(_tokens(r.prompt), _tokens(r.reply), 1) for r in read_demonstrations(data, chat=config.chat)]
+        rows = []
+        for row in read_demonstrations(data, chat=config.chat):
+            windows = 1 if row.prompt else math.ceil(_tokens(row.reply) / config.max_length)
+            rows += [(_tokens(row.prompt), _tokens(row.reply) / windows, 1)] * windows
     elif stage == "reward":
         votes = read_comparisons(data, chat=config.chat)
         rows = [(_tokens(v.prompt), sum(_tokens(r.text) for r in v.replies), len(v.replies)) for v in votes]
     else:
         rows = [(_tokens(prompt), 0, 0) for prompt in read_prompts(data, chat=config.chat)]
     prompts, replies, counts = np.array(rows, dtype=float).reshape(-1, 3).T
-    prompts = prompts.clip(max=config.max_length)
-    return Amount(prompts, replies.clip(max=counts * (config.max_length - prompts / 2)), counts)
+    kept = (config.max_length / (prompts + replies / counts.clip(min=1))).clip(max=1)  # the share of a long row
+    return Amount(prompts * kept, replies * kept, counts)
 
 
 def _tokens(text: Prompt) -> float:

@@ -50,17 +50,14 @@ def memory_of(job: Job, hardware: Hardware) -> dict[str, float]:
     bases: dict[str, float] = {}  # equal frozen weights are held once
     for shape, writes in frozen + trained * bool(config.lora):
         assert shape
-        small = shape.products * bool(config.quantize)
+        small = shape.products * bool(config.quantize and (shape.own_lora or not any(shape is r for r in job.rewards)))
         bases[shape.base] = max(
             bases.get(shape.base, 0), (shape.parameters(writes) - small) * dtype.itemsize + small * NF4
         )
     sizes = [s.adapter(config.lora) if config.lora else s.parameters(writes) for s, writes in trained if s]
     adapters = sum(s.adapter(config.lora) for s, _ in frozen if s and config.lora and s.base == job.model.base)
     shards = 1 if config.lora else hardware.gpus
-    # bf16 products read a copy of fp32 weights; a sharded model gathers its embeddings, and all of itself to sample.
-    copies = 0 if config.lora else max(sizes) * dtype.itemsize * (dtype != torch.float32)
-    if shards > 1:
-        copies = 2 * FP32 * (sizes[0] - job.model.products)
+    copies = 0 if config.lora else memory.copy_bytes(job.model.config, sizes[0], dtype, sharded=shards > 1)
     passes = _pass_bytes(job, hardware, dtype) + copies
     sampling = _sampling_bytes(job, hardware, dtype) + (0 if config.lora else sizes[0] * dtype.itemsize)
     return {

@@ -48,12 +48,13 @@ def plan(recipe: Recipe, hardware: Hardware) -> dict[str, StagePlan]:
 
 def hardware_of(gpu_memory: float | None, gpus: int) -> Hardware:
     """These cards; or with no size given, this machine's own, or else its CPU."""
-    if gpu_memory is None and torch.cuda.is_available():
-        gpu_memory = torch.cuda.get_device_properties(0).total_memory / GIB
-    if gpu_memory is None and gpus > 1:
+    if gpu_memory:
+        return Hardware(gpu_memory, gpus)
+    if torch.cuda.is_available():
+        return Hardware(torch.cuda.get_device_properties(0).total_memory / GIB, gpus, has_bf16(torch.device("cuda")))
+    if gpus > 1:
         raise UserError("--gpus needs --gpu-memory, since this machine has no GPU.")
-    cpu = torch.device("cpu")
-    return Hardware(gpu_memory, gpus) if gpu_memory else Hardware(bf16=has_bf16(cpu), lanes=lanes_on(cpu))
+    return Hardware(bf16=has_bf16(cpu := torch.device("cpu")), lanes=lanes_on(cpu))
 
 
 def limit_of(hardware: Hardware) -> float:

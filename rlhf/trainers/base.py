@@ -20,7 +20,6 @@ from rlhf.data.read import Data
 from rlhf.data.shelf import Shelved
 from rlhf.data.tally import Tally
 from rlhf.engine.machine import Machine
-from rlhf.engine.memory import explaining_memory
 from rlhf.engine.stage import INPUTS, Stage, digest
 from rlhf.engine.trackers import check_trackers
 from rlhf.errors import UserError
@@ -148,7 +147,7 @@ class Trainer(ABC, Generic[C, Item, R]):
                 raise UserError(f"an extension leaves {source.folder} as it is, so give it another output.")
             self.check_extends(source)
         self.go_on_from(self.stage)
-        with explaining_memory(), self.stage.claimed(self.fingerprint()):
+        with self.machine.entangled(), self.stage.claimed(self.fingerprint()):
             if source:
                 self.stage.take_over(source)
             if self.stage.finished:

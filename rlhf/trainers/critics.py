@@ -47,10 +47,10 @@ class Critic:
 class SeparateCritic(Critic):
     """A second model: a copy of the guide, or the policy's start with a zero head."""
 
-    def __init__(self, policy: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
+    def __init__(self, reference: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
         super().__init__(guide)
         name = guide.model.name if guide and guide.model else start
-        self.scorer = Scorer(name, policy.machine, config, train=True)
+        self.scorer = Scorer(name, reference.machine, config, train=True)
         if not self.scorer.is_decoder:
             raise UserError(
                 f"{name} has no score head for each token, which a separate critic needs; set critic: head."
@@ -70,15 +70,15 @@ class SeparateCritic(Critic):
 class HeadCritic(Critic):
     """A small network on hidden states that the rollout computed anyway, added to the guide's score at each token."""
 
-    def __init__(self, policy: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
+    def __init__(self, reference: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
         super().__init__(guide)
         self.scorer = guide.model.scorer if guide and guide.model else None
-        size = self.scorer.head.in_features if self.scorer else policy.core.get_output_embeddings().weight.shape[1]
+        size = self.scorer.head.in_features if self.scorer else reference.core.get_output_embeddings().weight.shape[1]
         last = nn.Linear(HEAD_WIDTH, 1)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
         self.head = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, HEAD_WIDTH), nn.GELU(), last)
-        self.head.to(policy.machine.device)
+        self.head.to(reference.machine.device)
         self.rate = HEAD_RATE
 
     def parameters(self) -> list[nn.Parameter]:

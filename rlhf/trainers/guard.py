@@ -18,6 +18,7 @@ from rlhf.evaluation.traits import Row, columns_of, means_of
 
 T = TypeVar("T")
 KL_STRIDE = 0.1  # nats a token: a policy that has moved this far is checked at once, since a collapse can be quick
+EARLY_CHECKS = (1, 2, 4)  # of the policy's iterations: Adam's first steps are its largest
 FEWEST_PROMPTS = 32
 
 
@@ -67,7 +68,9 @@ class Watch:
             return False
         if state["ill_since"] is not None:
             return steps - state["checked"] >= min(limits.every, limits.patience)
-        return steps - state["checked"] >= limits.every or moved >= state["moved"] + KL_STRIDE
+        if steps - self.config.warmup_iterations in EARLY_CHECKS or moved >= state["moved"] + KL_STRIDE:
+            return True
+        return steps % limits.every == 0 if steps <= limits.every else steps - state["checked"] >= limits.every
 
     def _check(self, steps: int, moved: float) -> None:
         began, state, now = time.perf_counter(), self.state, columns_of(self.answer())

@@ -85,7 +85,10 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
     ) -> None:
         super().__init__(model, data, config, **options)
         width = read_config(options.get("stand_in") or self.model).get_text_config().hidden_size
-        self._given, self.config = self.config, replace(self.config, learning_rate=self.config.rate_at(width))
+        self._given, self.config = (
+            self.config,
+            replace(self.config, learning_rate=self.config.rate_at(width, self.chat)),
+        )
         self._rewards: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
         self._judge = judge
         self._saved: set[Path] = set()
@@ -143,7 +146,8 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
             self.splits.train[at] for at in shuffled(len(self.splits.train), config.seed, iteration * count, count)
         ]
         sources = roles.policy, roles.reference, self.terms, roles.critic.guide
-        return self.machine.together(lambda: collect(*sources, chosen, iteration, config))
+        with roles.policy.whole():
+            return self.machine.together(lambda: collect(*sources, chosen, iteration, config))
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Learn from the latest rollout, and return the iteration's metrics."""
@@ -281,7 +285,7 @@ class PPOTrainer(Trainer[PPOConfig, tuple[Prompt, list[int]], PPOResult]):
         torch.manual_seed(config.seed)
         policy = Policy(self.model, self.encoder, self.machine, config, train=True)
         reference = Policy(self.reference, self.encoder, self.machine, config, train=False)
-        critic = CRITICS[config.critic](policy, self.model, guide, config)
+        critic = CRITICS[config.critic](reference, self.model, guide, config)
         steps = config.epochs * config.minibatches
         critic_rate = critic.rate if config.critic_learning_rate is None else config.critic_learning_rate
         parts = {

@@ -75,7 +75,7 @@ def test_noisy_healthy_runs_are_not_stopped(count):
 
 def test_a_passing_illness_is_waited_out_and_a_raised_limit_is_heeded():
     outcome, checks = watched(lambda step: {"reward": step / 10, "empty": 0.6 * (18 < step < 23)})
-    assert (outcome["stopped"], outcome["symptoms"], checks) == (False, {}, [0, 10, 20, 25, 35, 45, 55, 60])
+    assert (outcome["stopped"], outcome["symptoms"], checks) == (False, {}, [0, 1, 2, 4, 10, 20, 25, 35, 45, 55, 60])
     assert not watched(lambda step: {"length": 4 if step else 20}, max_length_change=10)[0]["symptoms"]
 
 
@@ -129,7 +129,7 @@ def test_a_hacked_reward_ends_with_an_earlier_model_that_gained_also_after_an_in
 
 
 def test_with_no_healthy_checkpoint_the_start_is_handed_back_and_the_verdict_says_so(sft, tmp_path):
-    result = hacking(sft().model, tmp_path, guard=Guard(max_kl=1e-3, patience=0), lora=LoRA()).train()
+    result = hacking(sft().model, tmp_path, guard=Guard(max_kl=1e-3, patience=0), lora=LoRA(), warmup=0).train()
     assert tiny.same_weights(result.model, sft().model)
     assert result.verdict == "unclear" and result.findings()[0].startswith("No healthy checkpoint beat")
     assert not any(part in write_report(tmp_path).read_text() for part in ("Wins", "Leaderboard", "Regressions"))

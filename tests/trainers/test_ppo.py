@@ -366,3 +366,9 @@ def test_with_the_sibling_baseline_how_easy_a_prompt_is_does_not_move_the_policy
         return ppo.update(ppo.rollout())["grad_norm"]
 
     assert (gradient(uneven) == pytest.approx(gradient(tiny.letters), rel=1e-3)) == siblings
+
+
+def test_the_head_critic_reads_a_reference_of_another_width(model, tmp_path):
+    wide = tiny.save_model(tmp_path, hidden_size=64)
+    ppo = PPOTrainer(model(), PROMPTS[:40], PPOConfig(**SMALL), rewards=[tiny.letters], reference=wide)
+    assert iterate(ppo)["critic_grad_norm"] > 0

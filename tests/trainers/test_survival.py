@@ -4,6 +4,7 @@ import errno
 import gc
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -202,10 +203,12 @@ def test_the_command_extends_a_stage_keeps_the_old_one_and_redoes_the_later(mode
     before, command = metrics(run / "sft"), [*command, "--sft.epochs", "3"]
     assert main(command) == 2 and "add `--extend sft`" in capsys.readouterr().err
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Stage, "take_over", lambda *_: 1 / 0)
+        copy = shutil.copyfile
+        patch.setattr(shutil, "copyfile", lambda old, new: 1 / 0 if "checkpoint" in old.name else copy(old, new))
         main([*command, "--extend", "sft"])
     with before_step(len(before) + 1, terminate), pytest.raises(SystemExit):
         main([*command, "--extend", "sft"])
+    assert f"extended from {len(before)} steps" in capsys.readouterr().err
     assert main([*command, "--extend", "sft"]) == main([*command, "--extend", "sft"]) == main(command) == 0
     assert metrics(run / "sft")[: len(before)] == before == metrics(run / "earlier" / "1" / "sft")
     assert [row["step"] for row in metrics(run / "sft")] == list(range(1, len(metrics(run / "sft")) + 1))
