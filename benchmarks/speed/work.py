@@ -14,8 +14,10 @@ from rlhf.data.splits import split_key
 from rlhf.data.write import to_json
 from rlhf.engine.layout import pack
 from rlhf.models.folders import quietly
+from rlhf.models.quantized import import_safely
 from rlhf.models.tokenizers import load_encoder
 
+import_safely()  # before peft does, on either side
 RANK, RATE = 16, 1e-5
 LORA = {"r": RANK, "lora_alpha": 2 * RANK, "target_modules": "all-linear"}
 
@@ -49,7 +51,7 @@ PPO_PEERS = [{"micro": 2, "rollout": 8}, {"micro": 1, "rollout": 4}, {"micro": 4
 PAIR_PEERS = [{"micro": 1}, {"micro": 2}, {"micro": 4}]
 SFT_PEERS = [{"packed": 256}, {"packed": 512}, {"micro": 1}, {"micro": 4}]
 SAMPLERS = [{"batch": 16}, {"batch": 32}, {"batch": 8}, {"continuous": True}]
-PPO = Work("ppo", "pairs", 32, PPO_PEERS, max_tokens=256)
+PPO = Work("ppo", "pairs", 32, PPO_PEERS, max_tokens=256, rounds=2)
 ROWS = {
     "ppo": PPO,
     "ppo-4-samples": replace(PPO, batch=8, samples=4),
@@ -58,7 +60,7 @@ ROWS = {
     "sft": Work("sft", "questions", 16, SFT_PEERS, steps=2),
     "sampling": Work("sample", "pairs", 32, SAMPLERS, max_tokens=256),
 }
-SMALL = replace(PPO, batch=8, rounds=2)
+SMALL = replace(PPO, batch=8, rounds=1)
 SPOT_CHECKS = {
     "gpt2": replace(SMALL, model="openai-community/gpt2"),
     "360m": replace(SMALL, model="HuggingFaceTB/SmolLM2-360M-Instruct", batch=4),

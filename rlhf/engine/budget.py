@@ -15,7 +15,7 @@ from rlhf.engine.logprobs import GPU_CHUNK
 from rlhf.engine.machine import Machine
 
 # On a CPU, a training pass takes about 1 MB a token for a 135M model, and larger ones are only a little faster.
-CPU_TOKENS, CPU_READ_TOKENS, GPU_TOKENS = 384, 1024, 16384
+CPU_TOKENS, CPU_READ_TOKENS, GPU_TOKENS = 600, 1024, 16384
 CPU_CACHE_BYTES = 1 << 30
 CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
 LOGIT_BYTES = 10  # in bf16, and twice in fp32

@@ -51,9 +51,11 @@ def backward(
         return figures.detach(), ()
 
     def add(result: tuple[Tensor, Sequence[Tensor | None]]) -> Tensor:
-        for parameter, gradient in zip(parameters, result[1], strict=False):
-            if gradient is not None:
-                parameter.grad = gradient.contiguous() if parameter.grad is None else parameter.grad.add_(gradient)
+        pairs = [(p, gradient) for p, gradient in zip(parameters, result[1], strict=False) if gradient is not None]
+        for parameter, _ in pairs:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        if pairs:  # in one call, since each would have to win the interpreter back from the lanes
+            torch._foreach_add_([p.grad for p, _ in pairs], [gradient for _, gradient in pairs])  # type: ignore[misc]
         return result[0]
 
     return in_lanes(lanes, work, batches, add)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
+from transformers.activations import NewGELUActivation, SiLUActivation
 
 # Those that are weight * x / rms(x). Gemma's adds 1 to its weight.
 RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "SmolLM3RMSNorm")
+GATED_MLPS = ("LlamaMLP", "MistralMLP", "Olmo2MLP", "Qwen2MLP", "Qwen3MLP", "SmolLM3MLP")
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -21,6 +22,8 @@ def fuse_layers(model: nn.Module) -> None:
             layer.forward = _adapted(layer, layer.lora_A["default"].weight, layer.lora_B["default"].weight)
         elif type(layer).__name__ in RMS_NORMS:
             layer.forward = partial(_rms_norm, layer)
+        elif type(layer).__name__ in GATED_MLPS and type(layer.act_fn) is SiLUActivation:
+            layer.forward = partial(_gated, layer.gate_proj, layer.up_proj, layer.down_proj)
         elif type(layer) is NewGELUActivation:  # which is eight operations, each keeping a tensor
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
 
@@ -63,6 +66,24 @@ def _adapted(layer: Any, down: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]
         return result.view(*x.shape[:-1], -1)
 
     return forward
+
+
+def _gated(gate: nn.Module, up: nn.Module, down: nn.Module, x: Tensor) -> Tensor:
+    return down(_SwiGLU.apply(gate(x), up(x)))
+
+
+class _SwiGLU(torch.autograd.Function):
+    """silu(gate) * up, which computes the first factor again instead of keeping it: an eighth of a layer's memory."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
+        context.save_for_backward(gate, up)
+        return nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = context.saved_tensors
+        return torch.ops.aten.silu_backward(slope * up, gate), nn.functional.silu(gate).mul_(slope)
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:
