@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.config import Reward
 from rlhf.earlier import latest_aside, set_aside
+from rlhf.engine.changes import why_not_extended
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
@@ -67,7 +68,7 @@ def _to_extend(recipe: Recipe, trainer: Trainer) -> Path | None:
     def source() -> Path | None:
         begun = stage.finished or stage.checkpoints.paths
         trainer.go_on_from(stage)
-        if begun and "extends" in stage.settings() and stage.why_not_extended(stage, trainer.fingerprint()):
+        if begun and "extends" in stage.settings() and why_not_extended(stage.name, stage, trainer.fingerprint()):
             return None
         if begun or not latest_aside(recipe.output, stage.name):  # or else it is aside, and was killed being copied
             trainer.check_extends(stage)

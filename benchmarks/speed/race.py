@@ -1,6 +1,6 @@
 """Time to the same held-out reward, beside TRL. docs/performance.md has the method.
 
-python -m benchmarks.speed.race OPENINGS            # records our curves, and times both sides
+python -m benchmarks.speed.race OPENINGS                   # records our curves, and times both sides
 python -m benchmarks.speed.race OPENINGS --record 1e-3 0   # adds TRL's curve at this learning rate and seed
 """
 

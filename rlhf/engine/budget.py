@@ -17,6 +17,7 @@ from rlhf.engine.machine import Machine
 # On a CPU, a training pass takes about 1 MB a token for a 135M model, and larger ones are only a little faster.
 CPU_TOKENS, CPU_READ_TOKENS, GPU_TOKENS = 600, 1024, 16384
 CPU_CACHE_BYTES = 1 << 30
+SAMPLING = "a sampling batch"
 CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
 LOGIT_BYTES = 10  # in bf16, and twice in fp32
 FREE_SHARE = 0.7  # of a GPU's free memory; the rest allows for the estimate's error and for fragments
@@ -39,10 +40,8 @@ class Budget:
             return CPU_READ_TOKENS if packed and not training else CPU_TOKENS
         to_come = sum(p.nbytes for p in self.trained if training and p.grad is None)
         if self.trained and not self.config.lora:
-            copies = memory.copy_bytes(
-                self.shape, sum(p.numel() for p in self.trained), machine.dtype, sharded=machine.shards
-            )
-            to_come = to_come // (machine.ranks if machine.shards else 1) + copies
+            count, shards = sum(p.numel() for p in self.trained), machine.ranks if machine.shards else 1
+            to_come = to_come // shards + memory.copy_bytes(self.shape, count, machine.dtype, sharded=shards > 1)
         keeps_layers = training and not self.config.activation_checkpointing
         each = memory.pass_bytes(self.shape, machine.dtype, keeps_layers=keeps_layers)
         logits = LOGIT_BYTES * self.shape.vocab_size  # for a chunk if packed, and otherwise for every token
@@ -53,7 +52,7 @@ class Budget:
         room = memory.free_bytes(self.machine.device) / 2 if self.machine.device.type == "cuda" else CPU_CACHE_BYTES
         fitting = room / memory.cache_bytes(self.shape, self.machine.dtype)
         asked = CACHE_TO_BUDGET * (self.config.micro_batch_tokens or math.inf)
-        return int(min(fitting, asked, self.shrunk.get("a sampling batch", math.inf)))
+        return int(min(fitting, asked, self.shrunk.get(SAMPLING, math.inf)))
 
     def may_shrink(self, error: Exception) -> bool:
         return memory.ran_out(error) and self.machine.ranks == 1

@@ -17,7 +17,6 @@ from rlhf.errors import UserError
 
 T = TypeVar("T")
 REFUSED = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
-
 PATIENCE = timedelta(hours=2)  # of a rank in a collective: the first may be writing a large checkpoint
 
 
@@ -36,10 +35,8 @@ class Machine:
             # With this on, transformers gives weights to the first rank alone, even those of a model that is frozen.
             os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         # Ranks on CPU find each other only if accelerate is told that they are on CPU.
-        cpu = not torch.accelerator.is_available()
-        self.accelerator = Accelerator(
-            cpu=cpu, kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=PATIENCE)]
-        )
+        cpu, patient = not torch.accelerator.is_available(), InitProcessGroupKwargs(timeout=PATIENCE)
+        self.accelerator = Accelerator(cpu=cpu, kwargs_handlers=[patient])
         self.device: torch.device = torch.device("cpu") if on_cpu else self.accelerator.device
         self.rank: int = self.accelerator.process_index
         self.ranks: int = self.accelerator.num_processes
@@ -74,11 +71,9 @@ class Machine:
 
     def most(self, number: int) -> int:
         """The largest of the ranks' numbers."""
-        return (
-            number
-            if self.ranks == 1
-            else int(self.accelerator.gather(torch.tensor([int(number)], device=self.device)).max())
-        )
+        if self.ranks == 1:
+            return number
+        return int(self.accelerator.gather(torch.tensor([int(number)], device=self.device)).max())
 
     def total(self, numbers: Tensor) -> Tensor:
         """The sum over all ranks, where `numbers` was."""

@@ -38,10 +38,8 @@ class Network:
         shard = train and machine.shards and not config.lora
         if train and machine.shards and config.lora:
             tell_once("Under LoRA nothing is sharded: each rank holds the frozen base and the adapters.")
-        # Sharding moves a model to the device a layer at a time.
-        self.loaded = load(
-            Placement(torch.device("cpu") if shard else machine.device, machine.dtype, bool(config.quantize))
-        )
+        device = torch.device("cpu") if shard else machine.device  # sharding moves it a layer at a time
+        self.loaded = load(Placement(device, machine.dtype, bool(config.quantize)))
         self.machine, self.config, self.trains = machine, config, train
         self.shape = self.core.config.get_text_config()
         self.shards = Shards(self.core, machine) if shard else None

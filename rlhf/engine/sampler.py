@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.data.encoding import Passage
+from rlhf.engine.budget import SAMPLING
 from rlhf.engine.cache import Cache
 from rlhf.engine.decoder import CPU_PACE, GPU_PACE, Decoder, Draws
 from rlhf.engine.lanes import in_lanes
@@ -65,7 +66,7 @@ def sample(
             except RuntimeError as error:
                 if not policy.budget.may_shrink(error) or len(prompts[chosen]) == 1:
                     raise
-            policy.budget.shrink(cached * len(prompts[chosen]), "a sampling batch")
+            policy.budget.shrink(cached * len(prompts[chosen]), SAMPLING)
     return results
 
 

@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from rlhf.atomic import draft_of, flush, replacing
+from rlhf.engine.changes import LENGTHS, changes, why_not_extended
 from rlhf.engine.checkpoints import Checkpoints
 from rlhf.engine.machine import Machine
 from rlhf.engine.trackers import Log, tracking
@@ -23,17 +24,6 @@ from rlhf.errors import UserError
 from rlhf.stored import FORMAT, StoredStage
 
 INPUTS = "inputs"  # where models that were passed in loaded are kept
-# Settings that change how a stage runs, and not what it learns.
-HARMLESS = (
-    "save_every",
-    "micro_batch_tokens",
-    "activation_checkpointing",
-    "require_useful_reward",
-    "trackers",
-    "cuda_graphs",
-)
-LATER = ("quantize",)  # absent from some stored runs, where that means null
-LENGTHS = {"sft": "epochs", "reward": "epochs", "ppo": "iterations"}  # what an extension raises
 LOGS = ("metrics", "checks", "samples", "held_out", "departures")
 
 
@@ -98,28 +88,13 @@ class Stage(StoredStage):
             raise UserError(f"{self.folder} does not hold a {self.name} stage; choose another output.")
         if not path.exists() or not self.has_begun:
             _write_json(path, {"format": FORMAT, "stage": self.name, **fingerprint})
-        elif changes := self._changes(self.settings(), fingerprint):
-            longer = self.finished and not self.why_not_extended(self, fingerprint)
+        elif changed := changes(self.settings(), fingerprint):
+            ways = f"`--from {self.name}` to the command to set this stage and the later ones aside and redo them."
+            if not why_not_extended(self.name, self, fingerprint):
+                ways += f" To train on from where it ended, add `--extend {self.name}` instead."
             raise UserError(
-                f"{self.folder} holds a different run: {'; '.join(changes)}.\nChoose another output, or add "
-                f"`--from {self.name}` to the command to set this stage and the later ones aside and redo them."
-                + f" To train on from where it ended, add `--extend {self.name}` instead."
-                * longer
+                f"{self.folder} holds a different run: {'; '.join(changed)}.\nChoose another output, or add {ways}"
             )
-
-    def why_not_extended(self, source: StoredStage, fingerprint: dict[str, Any]) -> str | None:
-        if source.kind != self.name or not source.finished:
-            return f"it is not a finished {self.name} stage"
-        stored, length = source.settings(), LENGTHS[self.name]
-        if changes := self._changes(stored, fingerprint, free=length):
-            return f"only {length} may change, and {'; '.join(changes)}"
-        if fingerprint["config"][length] <= stored["config"][length]:
-            return f"raise {self.name}.{length} above {stored['config'][length]}"
-        if not Checkpoints(source.folder).newest.exists():
-            return "it has no checkpoint; start a new run from its model"
-        guard, limits = source.summary().get("guard") or {}, stored["config"].get("guard")
-        ill = guard.get("ill_since") is not None and guard["iterations"] - guard["ill_since"] >= limits["patience"]
-        return "the guard's patience has run out" if ill else None
 
     def take_over(self, source: StoredStage) -> None:
         """Begin where a finished stage ended, unless this one has begun. The checkpoint comes last, and whole."""
@@ -129,10 +104,9 @@ class Stage(StoredStage):
                 for log in source.folder.glob("*.jsonl"):
                     shutil.copyfile(log, self.folder / log.name)
                 stored, length = source.settings(), LENGTHS[self.name]
-                extends = {length: stored["config"][length]}  # whose format goes on too, with its defaults
-                _write_json(
-                    self.folder / "settings.json", self.settings() | {"extends": extends, "format": stored["format"]}
-                )
+                # Its format goes on too, and with that its defaults.
+                origin = {"extends": {length: stored["config"][length]}, "format": stored["format"]}
+                _write_json(self.folder / "settings.json", self.settings() | origin)
                 with replacing(self.checkpoints.newest) as draft:
                     shutil.copyfile(Checkpoints(source.folder).newest, draft)
 
@@ -149,17 +123,6 @@ class Stage(StoredStage):
                 ) from error
 
         self.machine.once(write)
-
-    def _changes(self, stored: dict[str, Any], fingerprint: dict[str, Any], free: str = "") -> list[str]:
-        # A setting that the stored run does not know came with a later release, and is otherwise no change.
-        settings = [
-            f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"
-            for key, now in fingerprint["config"].items()
-            if key not in (*HARMLESS, free)
-            and (before := stored["config"].get(key, None if key in LATER else now)) != now
-        ]
-        inputs = [key for key, now in fingerprint["inputs"].items() if stored["inputs"].get(key, now) != now]
-        return settings + [f"the {key} changed" for key in inputs]
 
     @contextmanager
     def tracked(self, trackers: Sequence[str]) -> Iterator[None]:

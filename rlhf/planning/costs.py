@@ -45,36 +45,40 @@ def memory_of(job: Job, hardware: Hardware) -> dict[str, float]:
     """Bytes on each device at the peak, by use. A GPU's passes grow into free memory, so there this is the least."""
     config, on_gpu = job.config, hardware.gpu_memory is not None
     dtype = torch.float32 if config.precision == "fp32" or not hardware.bf16 else torch.bfloat16
-    trained = [(job.model, job.stage != "reward")] + [(job.critic, False)] * bool(job.critic)
-    frozen = [(job.reference, True)] * bool(job.reference) + [(shape, False) for shape in job.rewards]
-    bases: dict[str, float] = {}  # equal frozen weights are held once
-    for shape, writes in frozen + trained * bool(config.lora):
-        assert shape
-        small = shape.products * bool(config.quantize and (shape.own_lora or not any(shape is r for r in job.rewards)))
-        bases[shape.base] = max(
-            bases.get(shape.base, 0), (shape.parameters(writes) - small) * dtype.itemsize + small * NF4
-        )
-    sizes = [s.adapter(config.lora) if config.lora else s.parameters(writes) for s, writes in trained if s]
-    adapters = sum(s.adapter(config.lora) for s, _ in frozen if s and config.lora and s.base == job.model.base)
+    trained = [(job.model, job.stage != "reward"), *([(job.critic, False)] if job.critic else [])]
+    sizes = [shape.adapter(config.lora) if config.lora else shape.parameters(writes) for shape, writes in trained]
     shards = 1 if config.lora else hardware.gpus
     copies = 0 if config.lora else memory.copy_bytes(job.model.config, sizes[0], dtype, sharded=shards > 1)
     passes = _pass_bytes(job, hardware, dtype) + copies
     sampling = _sampling_bytes(job, hardware, dtype) + (0 if config.lora else sizes[0] * dtype.itemsize)
     return {
-        "frozen weights": sum(bases.values()) + FP32 * adapters,
+        "frozen weights": _frozen_bytes(job, trained if config.lora else [], dtype),
         "trained weights, gradients and Adam": 4 * FP32 * sum(sizes) / shards,
         "passes": max(passes, sampling) if job.stage == "ppo" else passes,
         "the process": GPU_PROCESS if on_gpu else CPU_PROCESS,
     }
 
 
+def _frozen_bytes(job: Job, adapted: list[tuple[Shape, bool]], dtype: torch.dtype) -> float:
+    """Equal bases are held once. Each shape comes with whether it writes, and so has an output layer."""
+    config, bases, adapters = job.config, {}, 0
+    frozen = [*((shape, False) for shape in job.rewards), *([(job.reference, True)] if job.reference else [])]
+    for at, (shape, writes) in enumerate(frozen + adapted):
+        whole_reward = at < len(job.rewards) and not shape.own_lora
+        small = shape.products if config.quantize and not whole_reward else 0
+        bases[shape.base, small, writes] = (shape.parameters(writes) - small) * dtype.itemsize + small * NF4
+        adapters += shape.adapter(shape.own_lora) if shape.own_lora and at < len(frozen) else 0
+    return FP32 * adapters + sum(
+        size for (*base, writes), size in bases.items() if writes or (*base, True) not in bases
+    )
+
+
 def _pass_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float:
     config, amount, on_gpu = job.config, job.amount, hardware.gpu_memory is not None
     if job.stage == "ppo":
         rows = (amount.prompts + config.max_new_tokens).clip(max=config.max_length)
-        step = config.prompts_per_iteration * (
-            amount.prompts.mean() + config.samples_per_prompt * config.max_new_tokens
-        )
+        group = amount.prompts.mean() + config.samples_per_prompt * config.max_new_tokens
+        step = config.prompts_per_iteration * group
     else:
         rows = amount.prompts + amount.replies
         step = config.batch_size * rows.mean()

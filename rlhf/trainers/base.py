@@ -19,6 +19,7 @@ from rlhf.data.encoding import Passage
 from rlhf.data.read import Data
 from rlhf.data.shelf import Shelved
 from rlhf.data.tally import Tally
+from rlhf.engine.changes import why_not_extended
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import INPUTS, Stage, digest
 from rlhf.engine.trackers import check_trackers
@@ -133,7 +134,7 @@ class Trainer(ABC, Generic[C, Item, R]):
 
     def check_extends(self, source: StoredStage) -> None:
         self.go_on_from(source)
-        if reason := self.stage.why_not_extended(source, self.fingerprint()):
+        if reason := why_not_extended(self.name, source, self.fingerprint()):
             raise UserError(f"{source.folder} cannot be extended: {reason}.")
 
     def train(self, extends: str | os.PathLike | None = None) -> R:

@@ -1,0 +1,46 @@
+"""How a run's fingerprint, its `config` and `inputs`, differs from a stored stage's, and what that allows."""
+
+import json
+from typing import Any
+
+from rlhf.engine.checkpoints import Checkpoints
+from rlhf.stored import StoredStage
+
+# Settings that change how a stage runs, and not what it learns.
+HARMLESS = (
+    "save_every",
+    "micro_batch_tokens",
+    "activation_checkpointing",
+    "require_useful_reward",
+    "trackers",
+    "cuda_graphs",
+)
+# A setting that a stored stage lacks came with a later release. It was as given here, or else it is no change.
+ABSENT = {"quantize": None}
+LENGTHS = {"sft": "epochs", "reward": "epochs", "ppo": "iterations"}  # what an extension raises
+
+
+def changes(stored: dict[str, Any], fingerprint: dict[str, Any], free: str = "") -> list[str]:
+    then = ABSENT | stored["config"]
+    settings = [
+        f"{key} was {json.dumps(then[key])} and is now {json.dumps(now)}"
+        for key, now in fingerprint["config"].items()
+        if key not in (*HARMLESS, free) and then.get(key, now) != now
+    ]
+    inputs = [key for key, now in fingerprint["inputs"].items() if stored["inputs"].get(key, now) != now]
+    return settings + [f"the {key} changed" for key in inputs]
+
+
+def why_not_extended(name: str, source: StoredStage, fingerprint: dict[str, Any]) -> str | None:
+    if source.kind != name or not source.finished:
+        return f"it is not a finished {name} stage"
+    stored, length = source.settings(), LENGTHS[name]
+    if others := changes(stored, fingerprint, free=length):
+        return f"only {length} may change, and {'; '.join(others)}"
+    if fingerprint["config"][length] <= stored["config"][length]:
+        return f"raise {name}.{length} above {stored['config'][length]}"
+    if not Checkpoints(source.folder).newest.exists():
+        return "it has no checkpoint; start a new run from its model"
+    guard, limits = source.summary().get("guard") or {}, stored["config"].get("guard")
+    ill = guard.get("ill_since") is not None and guard["iterations"] - guard["ill_since"] >= limits["patience"]
+    return "the guard's patience has run out" if ill else None
