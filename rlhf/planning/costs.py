@@ -17,7 +17,7 @@ FP32 = 4
 NF4 = 0.5 + 1 / 64  # bytes a weight, with its share of a scale
 GPU_PROCESS, CPU_PROCESS = 1.0 * GIB, 0.55 * GIB  # CUDA's context and workspaces; Python and its libraries
 # What a pass takes over what it keeps: on a CPU, its attention weights and the heap's fragments too.
-GPU_SLACK, CPU_SLACK = 1 / budget.FREE_SHARE, 1.6
+GPU_SLACK, CPU_SLACK = 1 / budget.FREE_SHARE, 1.4
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ def _pass_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float:
     tokens = max(size, rows.max()) + size * (lanes - 1)  # a row is never split
     each = memory.pass_bytes(job.model.config, dtype, keeps_layers=not config.activation_checkpointing)
     read = 0 if job.stage == "reward" else min(tokens, GPU_CHUNK if on_gpu else CPU_CHUNK)
-    logits = read * job.model.config.vocab_size * budget.LOGIT_BYTES
-    return (tokens * each * (GPU_SLACK if on_gpu else CPU_SLACK)) + logits
+    logit = dtype.itemsize if config.lora and not on_gpu else budget.LOGIT_BYTES  # that softmax works in place
+    return tokens * each * (GPU_SLACK if on_gpu else CPU_SLACK) + read * job.model.config.vocab_size * logit
 
 
 def _sampling_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float:
