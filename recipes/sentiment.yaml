@@ -6,7 +6,14 @@ chat: false
 ppo:
   rewards:
     - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, logit: true}
-  iterations: 30
+  iterations: 60
+  prompts_per_iteration: 8
+  samples_per_prompt: 4
   max_new_tokens: 24
+  learning_rate: 1e-3
+  gae_lambda: 1
   kl: {coefficient: 0.2}
+  warmup: 0.05
+  sibling_baseline: false
+  critic_warmup: 2
   eval_size: 256

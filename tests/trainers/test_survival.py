@@ -26,9 +26,12 @@ from tests.trainers.test_runs import assert_same_updates, metrics
 
 
 @pytest.fixture(autouse=True)
-def start_is_trained(sft):
-    """Before any test puts a fault in the optimiser's way."""
+def ready(sft):
+    """The start is trained before any fault is put in the way; and Ctrl-C works even in a background job."""
     sft()
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 def assert_identical(first, second):
