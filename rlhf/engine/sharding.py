@@ -33,12 +33,13 @@ class Shards:
         self.twin = copy.deepcopy(core, empty | {id(core.config): core.config}).to(machine.device)
         mesh = init_device_mesh(machine.device.type, (machine.ranks,))
         products = MixedPrecisionPolicy(param_dtype=machine.dtype, reduce_dtype=torch.float32)
-        layers: list[Any] = decoder_layers(core, "sharding")
+        layers = decoder_layers(core, "sharding")
         for layer in layers:
             fully_shard(layer, mesh=mesh, mp_policy=products)
         self.root: Any = _Root(core)
         fully_shard(self.root, mesh=mesh)
-        for unit in (*layers, self.root):
+        units: list[Any] = [*layers, self.root]
+        for unit in units:
             unit.set_gradient_divide_factor(1.0)  # losses are already divided by the whole step's count
             unit.set_force_sum_reduction_for_comms(True)
 
