@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.engine.shortcuts import agrees
-from rlhf.models.layers import forwards, is_plain_lora
+from rlhf.models.layers import forwards, is_plain_lora, matrix_of
 
 FEWEST_STEPS = 8  # that repay making the copies
 MEMORY_SHARE = 0.25
@@ -57,7 +57,7 @@ class Joined:
 
     def __init__(self, layers: Sequence[Any], rows: int) -> None:
         bases = [_base(layer) for layer in layers]
-        weights = [base.weight.t() if type(base) is Conv1D else base.weight for base in bases]
+        weights = [matrix_of(base) for base in bases]
         self.sizes = [len(weight) for weight in weights]
         columns, biases, self.down = [_cat(weights, 0).bfloat16()], None, None
         if downs := [layer.lora_A["default"].weight for layer in layers if is_plain_lora(layer)]:

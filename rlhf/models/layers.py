@@ -9,6 +9,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation, SiLUActivation
+from transformers.pytorch_utils import Conv1D
 
 # Those that are weight * x / rms(x). Gemma's adds 1 to its weight.
 RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "SmolLM3RMSNorm")
@@ -49,6 +50,11 @@ def forwards(replacements: dict[nn.Module, Callable]) -> Iterator[None]:
         for layer, earlier in own.items():
             del vars(layer)["forward"]
             vars(layer).update({"forward": earlier} if earlier else {})
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """A linear layer's weight as [out, in], which GPT-2's holds the other way round."""
+    return layer.weight.detach().t() if type(layer) is Conv1D else layer.weight.detach()
 
 
 def is_plain_lora(layer: Any) -> bool:

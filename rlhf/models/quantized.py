@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import UserError
+from rlhf.models.layers import matrix_of
 
 _layers: WeakValueDictionary[tuple, nn.Module] = WeakValueDictionary()
 
@@ -45,7 +46,7 @@ class Linear4bit(nn.Module):
     def __init__(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         # From bf16 whatever the precision, so that every role and every later load rounds alike.
-        weight = _matrix(layer).to(device, torch.bfloat16).contiguous()
+        weight = matrix_of(layer).to(device, torch.bfloat16).contiguous()
         self.packed, self.scales = library().functional.quantize_4bit(
             weight, quant_type="nf4", compress_statistics=True
         )
@@ -72,10 +73,6 @@ def round_as_quantized(core: Any) -> None:
         small = Linear4bit(layer, torch.device("cpu"), torch.float32)
         values = library().functional.dequantize_4bit(small.packed, small.scales).to(layer.weight.dtype)
         layer.weight.data = (values.t() if type(layer) is Conv1D else values).contiguous()
-
-
-def _matrix(layer: Any) -> Tensor:
-    return layer.weight.detach().t() if type(layer) is Conv1D else layer.weight.detach()
 
 
 def linear_layers(core: Any) -> Iterator[tuple[str, nn.Module, str]]:

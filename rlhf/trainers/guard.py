@@ -70,7 +70,7 @@ class Watch:
             return steps - state["checked"] >= min(limits.every, limits.patience)
         if steps - self.config.warmup_iterations in EARLY_CHECKS or moved >= state["moved"] + KL_STRIDE:
             return True
-        return steps % limits.every == 0 if steps <= limits.every else steps - state["checked"] >= limits.every
+        return steps == limits.every or steps - state["checked"] >= limits.every
 
     def _check(self, steps: int, moved: float) -> None:
         began, state, now = time.perf_counter(), self.state, columns_of(self.answer())
