@@ -156,7 +156,7 @@ class Trainer(ABC, Generic[C, Item, R]):
             else:
                 start = time.perf_counter()
                 torch.manual_seed(self.config.seed)  # before any new weight is made
-                with self.stage.tracked(self.config.trackers):
+                with self.stage.tracked(self.config.trackers), torch.enable_grad():  # whatever the caller's mode
                     figures = self.run()
                 if any(isinstance(figure, float) and not math.isfinite(figure) for figure in figures.values()):
                     raise UserError(

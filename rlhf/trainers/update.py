@@ -41,6 +41,7 @@ class Update:
         self.single = config.epochs * config.minibatches == 1
         self.sums = {part: rewards.new_zeros(len(names)) for part, names in FIGURES.items()}
 
+    @torch.enable_grad()
     def run(self, optimizer: Optimizer, train_policy: bool) -> dict[str, float]:
         if not self.single:
             self._record_old()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 import transformers
 
 from rlhf import PPOConfig, PPOTrainer, RewardModel, SFTConfig, SFTTrainer, UserError
@@ -140,3 +141,11 @@ def test_a_ppo_stage_in_format_1_goes_on_with_the_defaults_of_its_time(finished,
     assert run("longer", iterations=5).train().guard["planned"] == 5
     with pytest.raises(UserError, match='critic was "separate" and is now "head"'):
         run("whole").train()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_learns_even_if_its_caller_has_turned_gradients_off(stage, model, tmp_path):
+    trainer(stage, model(), tmp_path / "on").train()
+    with torch.no_grad():
+        trainer(stage, model(), tmp_path / "off").train()
+    assert metrics(tmp_path / "on") == metrics(tmp_path / "off")
