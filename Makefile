@@ -21,10 +21,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The benchmark's peers: the last TRL that has PPO, and the current one.
+# The last TRL that has PPO, for the benchmark. The current one is among the development dependencies.
 peers: install
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/trl-ppo trl==1.12.0
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/trl trl==1.21.0
 
 # Needs no network. BIN may name another environment that has this package and pytest.
 gpu-check: $(if $(filter .venv/bin,$(BIN)),install)

@@ -21,7 +21,7 @@ reward:
 # 3. Move the tuned model towards those answers, on the earlier stages' questions.
 ppo:
   eval_data: ../data/helpdesk/questions.jsonl # optional; by default a tenth of the prompts are held out
-  iterations: 14 # few, to be quick; the default is 100
+  iterations: 24 # few, to be quick; the default is 100
   prompts_per_iteration: 8
   samples_per_prompt: 4
   max_new_tokens: 56

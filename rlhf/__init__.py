@@ -1,10 +1,10 @@
-"""Supervised fine-tuning, a Bradley-Terry reward model and PPO."""
+"""Supervised fine-tuning, a Bradley-Terry reward model, PPO and DPO."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlhf.config import KL, Guard, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, Split  # noqa: F401
+    from rlhf.config import KL, DPOConfig, Guard, LoRA, PPOConfig, Reward, RewardConfig, SFTConfig, Split  # noqa: F401
     from rlhf.data.importing import import_comparisons  # noqa: F401
     from rlhf.data.source import DataSource  # noqa: F401
     from rlhf.errors import UserError  # noqa: F401
@@ -13,13 +13,16 @@ if TYPE_CHECKING:
     from rlhf.exporting.write import export  # noqa: F401
     from rlhf.report.page import write_report  # noqa: F401
     from rlhf.rewards.model import RewardModel  # noqa: F401
+    from rlhf.trainers.dpo import DPOTrainer  # noqa: F401
     from rlhf.trainers.ppo import PPOTrainer  # noqa: F401
     from rlhf.trainers.reward import RewardTrainer  # noqa: F401
     from rlhf.trainers.sft import SFTTrainer  # noqa: F401
 
 # Each name is imported at its first use, so that commands which need no torch start at once.
 _MODULES = {
-    **dict.fromkeys(["KL", "Guard", "LoRA", "PPOConfig", "Reward", "RewardConfig", "SFTConfig", "Split"], "config"),
+    **dict.fromkeys(
+        ["KL", "DPOConfig", "Guard", "LoRA", "PPOConfig", "Reward", "RewardConfig", "SFTConfig", "Split"], "config"
+    ),
     "import_comparisons": "data.importing",
     "DataSource": "data.source",
     "UserError": "errors",
@@ -28,6 +31,7 @@ _MODULES = {
     "export": "exporting.write",
     "write_report": "report.page",
     "RewardModel": "rewards.model",
+    "DPOTrainer": "trainers.dpo",
     "PPOTrainer": "trainers.ppo",
     "RewardTrainer": "trainers.reward",
     "SFTTrainer": "trainers.sft",

@@ -1,7 +1,7 @@
 """Every training setting, declared once: the recipe, the command line and the Python API all fill these."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from rlhf.checks import check_types, check_within
@@ -129,6 +129,37 @@ class RewardConfig(SupervisedConfig):
     """A Bradley-Terry reward model on comparisons."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DPOConfig(SupervisedConfig):
+    """Direct preference optimisation on comparisons."""
+
+    learning_rate: float | None = None
+    """Peak rate of AdamW. Default: 1e-4 with LoRA, less for wide models; 1e-6 without."""
+    beta: float = 0.1
+    """Multiplies the log-ratio to the reference. Higher keeps the policy nearer to it."""
+    eval_replies: int = 64
+    """Held-out prompts that the policy and the reference answer at the end."""
+    max_new_tokens: int = 128
+    """Most tokens in those replies."""
+    temperature: float = 1.0
+    """Of those replies."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_within(self, "beta max_new_tokens temperature", 0, above=True)
+        check_within(self, "eval_replies", 0)
+
+    def rate_at(self, width: int, chat: bool) -> float:
+        """The learning rate for a model of this hidden size."""
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return min(1e-4, 0.08 / width) if self.lora else 1e-6
+
+    def reply_tokens(self, max_length: int) -> int:
+        """A short max_length suits training, and must not fail the verdict after it."""
+        return min(self.max_new_tokens, max_length // 2)
+
+
 @dataclass(frozen=True)
 class KL:
     """The cost of leaving the reference."""
@@ -170,10 +201,12 @@ class Guard:
     """Share of the diversity (distinct token pairs over all replies) that must remain."""
     heed_judge: bool = True
     """Whether it is unhealthy for the judge's score to fall while the reward rises."""
+    max_disagreement: float = 3.0
+    """Times that the disagreement within an ensemble may grow, once it is over half of the reward's gain."""
 
     def __post_init__(self) -> None:
         check_types(self)
-        check_within(self, "every max_length_change", 1)
+        check_within(self, "every max_length_change max_disagreement", 1)
         check_within(self, "replies", 8)
         check_within(self, "patience", 0)
         check_within(self, "max_kl", 0, above=True)
@@ -215,12 +248,18 @@ class PPOConfig(StageConfig):
     """1 takes advantages from whole returns; less leans on the critic."""
     sibling_baseline: bool = True
     """Take off each reply's score what the critic missed, on average, in the prompt's other replies."""
-    critic: Literal["separate", "head"] = "head"
-    """separate trains a second model; head trains a small head on a frozen model's hidden states."""
+    critic: Literal["separate", "head", "none"] = "head"
+    """separate trains a second model; head, a small head on a frozen model's states; none, nothing."""
+    estimator: Literal["gae", "rloo", "grpo"] | None = None
+    """How advantages are estimated. Default: gae with a critic, and rloo without."""
     critic_learning_rate: float | None = None
     """Default: the policy's rate for separate, and 1e-3 for head."""
     critic_warmup: int = 0
     """Iterations at the start in which only the critic learns."""
+    pretrain_weight: float = 0.5
+    """Weight of the language-modelling loss on pretrain_data; 0 only measures it."""
+    pretrain_batch_size: int = 8
+    """Rows of pretrain_data in an optimiser step, over all ranks. A long text is a row for each max_length."""
     guard: Guard | None = Guard()
     """Keeps the best healthy checkpoint and stops a collapse; null keeps the last, whatever it is like."""
     require_useful_reward: bool = True
@@ -235,7 +274,8 @@ class PPOConfig(StageConfig):
         check_within(self, "iterations prompts_per_iteration samples_per_prompt max_new_tokens epochs eval_size", 1)
         check_within(self, "minibatches", 1, self.prompts_per_iteration * self.samples_per_prompt)
         check_within(self, "temperature clip value_clip", 0, above=True)
-        check_within(self, "unfinished_penalty critic_learning_rate critic_warmup", 0)
+        check_within(self, "unfinished_penalty critic_learning_rate critic_warmup pretrain_weight", 0)
+        check_within(self, "pretrain_batch_size", 1)
         check_within(self, "gamma gae_lambda", 0, 1)
 
     def rate_at(self, width: int, chat: bool) -> float:
@@ -247,16 +287,36 @@ class PPOConfig(StageConfig):
     @property
     def warmup_iterations(self) -> int:
         """The critic's warm-up, cut so that even the shortest run trains the policy."""
-        return min(self.critic_warmup, self.iterations - 1)
+        return 0 if self.critic == "none" else min(self.critic_warmup, self.iterations - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodsConfig:
+    """How a run's methods are compared with each other at its end."""
+
+    best_of: int | None = 4
+    """Also the best of this many of the SFT model's replies, by the reward; null leaves that out."""
+    limit: int = 256
+    """Most held-out prompts."""
+    samples: int = 1
+    """Replies from each method to each prompt."""
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        check_within(self, "best_of", 2)
+        check_within(self, "limit samples", 1)
+
+
+SOURCE = {"source": True}  # marks a key that says where a reward's scores come from; `rewards/sources/KEY.py` opens it
 
 
 @dataclass(frozen=True)
 class Reward:
-    """One term of PPO's reward: a model or a function."""
+    """One term of a reward: a model, a function or an ensemble."""
 
-    model: str | None = None
+    model: str | None = field(default=None, metadata=SOURCE)
     """A reward model or classifier, by Hub name or folder. In a recipe, `reward` is the run's own."""
-    function: str | None = None
+    function: str | None = field(default=None, metadata=SOURCE)
     """FILE.py:NAME or MODULE:NAME of a function(prompts, replies) that returns a number for each reply."""
     weight: float = 1.0
     """Multiplies the score; negative for something to avoid."""
@@ -266,11 +326,28 @@ class Reward:
     """Take the label's log-odds instead of its probability."""
     reply_only: bool | None = None
     """Hide the prompt from the model. Default: true for a label on chat replies, otherwise false."""
+    ensemble: list[str] | None = field(default=None, metadata=SOURCE)
+    """Several reward models that judge the same thing. The guard watches their disagreement."""
+    combine: Literal["mean", "worst"] = "mean"
+    """How an ensemble's scores become one."""
+
+    @property
+    def source(self) -> str:
+        keys = [each.name for each in fields(self) if each.metadata == SOURCE]
+        if len(given := [key for key in keys if getattr(self, key) is not None]) != 1:
+            raise UserError(f"each reward needs either {' or '.join(f'`{key}`' for key in keys)}.")
+        return given[0]
+
+    @property
+    def models(self) -> list[str]:
+        return self.ensemble or ([self.model] if self.model else [])
 
     def __post_init__(self) -> None:
         check_types(self)
-        if (self.model is None) == (self.function is None):
-            raise UserError("each reward needs either `model` or `function`.")
+        if self.source != "ensemble" and self.combine != "mean":
+            raise UserError("`combine` is for an `ensemble`, or for a reward stage with several `members`.")
+        if self.ensemble is not None and len(set(self.ensemble)) < 2:
+            raise UserError("an ensemble needs at least two different models.")
         if self.function and (self.label or self.logit or self.reply_only is not None):
             raise UserError(f"label, logit and reply_only are for models, not for the function {self.function}.")
         if not math.isfinite(self.weight):

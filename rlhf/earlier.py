@@ -10,7 +10,7 @@ from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
 from rlhf.models.folders import base_of
 from rlhf.models.saving import point_at_base
-from rlhf.stored import REPORT
+from rlhf.stored import METHODS, REPORT
 
 
 def set_aside(output: Path, stages: Collection[Stage], still_needed: Collection[str]) -> None:
@@ -21,7 +21,7 @@ def set_aside(output: Path, stages: Collection[Stage], still_needed: Collection[
     def moved(path: Path) -> Path:
         for stage in stages:
             if path.is_relative_to(folder := stage.folder.resolve()):
-                return aside / stage.name / path.relative_to(folder)
+                return aside / stage.folder.name / path.relative_to(folder)
         return path
 
     for name in still_needed:
@@ -34,16 +34,17 @@ def set_aside(output: Path, stages: Collection[Stage], still_needed: Collection[
     bases = [(moved(adapter), moved(Path(base_of(str(adapter))))) for adapter in adapters]
     for stage in stages:
         aside.mkdir(parents=True, exist_ok=True)
-        stage.folder.rename(aside / stage.name)
-        say(f"{stage.name}: the earlier run is now in {aside / stage.name}.")
-    if stages and (output / REPORT).exists():
-        (output / REPORT).rename(aside / REPORT)
+        stage.folder.rename(aside / stage.folder.name)
+        say(f"{stage.folder.name}: the earlier run is now in {aside / stage.folder.name}.")
+    for name in (REPORT, METHODS):
+        if stages and (output / name).exists():
+            (output / name).rename(aside / name)
     # An adapter on a fully tuned stage would otherwise load on the weights that take that stage's place.
     for adapter, base in bases:
         if adapter.is_relative_to(aside.parent) and base.is_relative_to(output.resolve()):
             point_at_base(adapter, base)
 
 
-def latest_aside(output: Path, stage: str) -> Path | None:
-    found = (path for path in output.glob(f"earlier/*/{stage}") if path.parent.name.isdigit())
+def latest_aside(stage: Path) -> Path | None:
+    found = (path for path in stage.parent.glob(f"earlier/*/{stage.name}") if path.parent.name.isdigit())
     return max(found, key=lambda path: int(path.parent.name), default=None)

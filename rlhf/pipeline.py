@@ -7,58 +7,72 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import Reward
+from rlhf.config import Reward, SharedConfig
 from rlhf.earlier import latest_aside, set_aside
 from rlhf.engine.changes import why_not_extended
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
+from rlhf.evaluation.methods import Methods
 from rlhf.models.folders import identity, resolve
-from rlhf.recipe import CONFIGS, OWN_REWARD, RUN_WIDE, Recipe
+from rlhf.recipe.sections import OWN_REWARD, POLICIES, RUN_WIDE, Recipe, Section, later_than
 from rlhf.report.page import write_report
-from rlhf.rewards.weighted import term_of
+from rlhf.rewards.sources import RewardLike, term_of
+from rlhf.stored import folders_of
 from rlhf.trainers.base import Result, Trainer
+from rlhf.trainers.dpo import DPOTrainer
 from rlhf.trainers.fitness import check_kinds
 from rlhf.trainers.ppo import PPOTrainer
 from rlhf.trainers.reward import RewardTrainer
 from rlhf.trainers.sft import SFTTrainer
 
-TRAINERS: dict[str, Any] = {"sft": SFTTrainer, "reward": RewardTrainer, "ppo": PPOTrainer}
+TRAINERS: dict[str, Any] = {each.name: each for each in (SFTTrainer, RewardTrainer, DPOTrainer, PPOTrainer)}
 
 
 def run_recipe(
-    recipe: Recipe, stages: Sequence[str], redo_from: str | None = None, extend: str | None = None
+    recipe: Recipe, only: str | None = None, redo_from: str | None = None, extend: str | None = None
 ) -> dict[str, Result]:
-    """Run these stages, then write the report.
+    """Run every stage and compare the methods, or run `only` one kind of stage. Then write the report.
 
     `redo_from` first sets aside that stage and the later ones. So does `extend`, whose stage goes on from its end.
     """
-    machine = Machine()
+    machine, stages = Machine(), recipe.named(only) if only else list(recipe.stages)
     for flag, stage in (("--from", redo_from), ("--extend", extend)):
         if stage and stage not in stages:
             raise UserError(f"{flag} {stage} names a stage that this command does not run: {', '.join(stages)}.")
-    judged = {
-        TRAINERS[stage].key(row)
-        for stage, section in recipe.stages.items()
-        if section.eval_data
-        for row in _rows(recipe, stage, section.eval_data)
-    }
-    for stage in stages:
-        for needed in _needs(recipe, stage):
-            if needed not in stages:
-                _check_finished(recipe, Stage(needed, recipe.output / needed, machine), stage, judged)
-    trainers = {stage: _trainer(recipe, stage, judged, "sft" in stages) for stage in stages}
-    if {"reward", "ppo"} <= set(stages) and recipe.stages["ppo"].uses_own_reward:
-        check_kinds("the reward model", trainers["reward"].chat, trainers["ppo"].chat)
+    trainers = _checked_trainers(recipe, stages, machine)
+    methods = _methods(recipe, recipe.compare) if recipe.compare and not only else None
     if redo_from:
         machine.once(lambda: _set_aside(recipe, redo_from, machine))
     results = {}
     for stage in stages:
-        source = _to_extend(recipe, trainers[stage]) if stage == extend else None
+        source = _to_extend(recipe, trainers[stage]) if recipe.stages[stage].kind == extend else None
         results[stage] = trainers.pop(stage).train(source)
         gc.collect()  # the stage's models, before the next one loads its own
-    machine.once(lambda: write_report(recipe.output))
+    try:
+        if methods:
+            machine.once(methods.compare)
+    finally:
+        machine.once(lambda: write_report(recipe.output))
     return results
+
+
+def _checked_trainers(recipe: Recipe, stages: Sequence[str], machine: Machine) -> dict[str, Trainer]:
+    judged = {
+        TRAINERS[section.kind].key(row)
+        for section in recipe.stages.values()
+        if section.eval_data
+        for row in _rows(section, section.eval_data)
+    }
+    for stage in stages:
+        for needed in recipe.needs(stage):
+            if needed not in stages:
+                earlier = Stage(recipe.stages[needed].kind, recipe.output / needed, machine)
+                _check_finished(recipe, earlier, stage, judged)
+    trainers = {stage: _trainer(recipe, stage, judged, "sft" in stages) for stage in stages}
+    if {"reward", "ppo"} <= set(stages) and OWN_REWARD in recipe.stages["ppo"].scorers:
+        check_kinds("the reward model", trainers["reward"].chat, trainers["ppo"].chat)
+    return trainers
 
 
 def _to_extend(recipe: Recipe, trainer: Trainer) -> Path | None:
@@ -70,21 +84,12 @@ def _to_extend(recipe: Recipe, trainer: Trainer) -> Path | None:
         trainer.go_on_from(stage)
         if begun and "extends" in stage.settings() and why_not_extended(stage.name, stage, trainer.fingerprint()):
             return None
-        if begun or not latest_aside(recipe.output, stage.name):  # or else it is aside, and was killed being copied
+        if begun or not latest_aside(stage.folder):  # or else it is aside, and was killed being copied
             trainer.check_extends(stage)
             _set_aside(recipe, stage.name, machine)
-        return latest_aside(recipe.output, stage.name)
+        return latest_aside(stage.folder)
 
     return machine.once(source)
-
-
-def _needs(recipe: Recipe, stage: str) -> list[str]:
-    section, needs = recipe.stages[stage], []
-    if stage != "sft" and "sft" in recipe.stages and not (section.model and (stage == "reward" or section.reference)):
-        needs.append("sft")
-    if stage == "ppo" and section.uses_own_reward:
-        needs.append("reward")
-    return needs
 
 
 def _check_finished(recipe: Recipe, earlier: Stage, stage: str, judged: set[int]) -> None:
@@ -109,46 +114,62 @@ def _check_finished(recipe: Recipe, earlier: Stage, stage: str, judged: set[int]
         )
 
 
-def _rows(recipe: Recipe, stage: str, data: Any) -> Any:
-    return TRAINERS[stage].read(data, chat=recipe.stages[stage].config.chat)
+def _rows(section: Section, data: Any) -> Any:
+    return TRAINERS[section.kind].read(data, chat=section.config.chat)
 
 
 def _trainer(recipe: Recipe, stage: str, judged: set[int], sft_to_come: bool) -> Trainer:
-    section, data = recipe.stages[stage], recipe.stages[stage].data
-    tuned = stage != "sft" and "sft" in recipe.stages
-    sft = str(recipe.output / "sft" / "model") if tuned else recipe.model
+    section, start = recipe.stages[stage], recipe.model if stage == "sft" else recipe.tuned
     options: dict[str, Any] = {"output": recipe.output / stage, "eval_data": section.eval_data, "judged": judged}
-    stand_in = resolve(recipe.model) if tuned and sft_to_come else None
+    stand_in = resolve(recipe.model) if stage != "sft" and sft_to_come else None
     options["stand_in"] = None if section.model else stand_in
-    if stage == "ppo":
+    if stage in POLICIES:
         options["reference_stand_in"] = None if section.reference else stand_in
-        options["reference"] = section.reference or sft
-        options["rewards"] = [_reward(recipe, term) for term in section.rewards]
-        options["judge"] = section.judge and _reward(recipe, section.judge)
-    return TRAINERS[stage](section.model or sft, data or _earlier_prompts(recipe), section.config, **options)
+        options["reference"] = section.reference or start
+        options["judge"] = section.judge and _reward(recipe, section.judge, section.config)
+    if stage == "ppo":
+        options["rewards"] = [_reward(recipe, term, section.config) for term in section.rewards]
+        options["pretrain_data"] = section.pretrain_data
+    data = section.data or _earlier_prompts(recipe)
+    return TRAINERS[section.kind](section.model or start, data, section.config, **options)
 
 
-def _reward(recipe: Recipe, term: Reward) -> Any:
-    """This run's reward model is opened once it exists. Any other is opened now, to find mistakes early."""
-    if term.model == OWN_REWARD:
-        return replace(term, model=str(recipe.output / "reward" / "model"))
-    opened = term_of(term, recipe.stages["ppo"].config)
-    return opened.source, opened.weight
+def _reward(recipe: Recipe, term: Reward, config: SharedConfig) -> RewardLike:
+    """This run's reward models are opened once they exist. Any other is opened now, to find mistakes early."""
+    if (folders := list(map(recipe.folder_of, term.models))) == term.models:
+        return term_of(term, config)
+    return replace(term, ensemble=folders) if term.ensemble else replace(term, model=folders[0])
+
+
+def _methods(recipe: Recipe, section: Section) -> Methods:
+    config = list(recipe.stages.values())[-1].config
+    return Methods(
+        recipe.output,
+        recipe.tuned,
+        [stage for stage in POLICIES if stage in recipe.stages],
+        section.data or _earlier_prompts(recipe),
+        [_reward(recipe, term, config) for term in section.rewards],
+        section.judge and _reward(recipe, section.judge, config),
+        section.config,
+        config,
+    )
 
 
 def _earlier_prompts(recipe: Recipe) -> list[Any]:
     """Their rows, whose prompts the run's split then places as it did for them."""
-    earlier = [(stage, section.data) for stage, section in recipe.stages.items() if stage != "ppo"]
-    rows = [row for stage, data in earlier for row in _rows(recipe, stage, data) if row.prompt]
+    earlier = [recipe.stages[stage] for stage in ("sft", "reward") if stage in recipe.stages]
+    rows = [row for section in earlier for row in _rows(section, section.data) if row.prompt]
     if not rows:
         raise UserError("the earlier stages' data has no prompts; set ppo.data.")
     return rows
 
 
 def _set_aside(recipe: Recipe, first: str, machine: Machine) -> None:
-    names = list(CONFIGS)[list(CONFIGS).index(first) :]
-    named = [recipe.model]
-    for section in recipe.stages.values():
-        named += filter(None, [section.model, section.reference])
-        named += [term.model for term in (*section.rewards, section.judge) if term and term.model]
-    set_aside(recipe.output, [Stage(name, recipe.output / name, machine) for name in names], list(map(resolve, named)))
+    sections = filter(None, [*recipe.stages.values(), recipe.compare])
+    named = [recipe.model, *(name for each in sections for name in (each.model, each.reference, *each.scorers) if name)]
+    stages = [
+        Stage(kind, folder, machine)
+        for kind in (first, *later_than(first))
+        for folder in folders_of(recipe.output, kind)
+    ]
+    set_aside(recipe.output, stages, list(map(resolve, named)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 
 from rlhf.errors import UserError
 
-FORMAT = 2  # of settings.json
-STAGES = ("sft", "reward", "ppo")
-REPORT = "report.html"
+FORMAT, METHODS_FORMAT = 2, 1  # of settings.json and methods.json
+STAGES = ("sft", "reward", "dpo", "ppo")
+REPORT, METHODS = "report.html", "methods.json"
+CHECKPOINTS = ("checkpoint.safetensors", "checkpoint.previous.safetensors")  # the newest first
 
 
 class StoredStage:
@@ -34,37 +36,68 @@ class StoredStage:
         """A stage that failed before its first step has nothing that another could be mixed with."""
         metrics = self.folder / "metrics.jsonl"
         logged = metrics.exists() and metrics.stat().st_size > 0
-        return self.finished or logged or any(self.folder.glob("checkpoint*.safetensors"))
+        return self.finished or logged or any((self.folder / name).exists() for name in CHECKPOINTS)
+
+    @property
+    def seconds(self) -> float:
+        """The summary's time is that of the last attempt alone, and the steps' leaves out all around them."""
+        steps = sum(row["seconds"] for log in ("metrics.jsonl", "checks.jsonl") for row in self.rows(log))
+        return max(steps, self.summary()["seconds"] if self.finished else 0)
 
     def settings(self) -> dict[str, Any]:
-        settings = self._parsed("settings.json")
+        settings = self.parsed("settings.json")
         if settings.get("format", 0) > FORMAT:
             raise UserError(f"{self.folder} was written by a newer release of rlhf; upgrade to open it.")
         return settings
 
     def summary(self) -> dict[str, Any]:
-        return self._parsed("summary.json")
+        return self.parsed("summary.json")
 
     def rows(self, file: str) -> list[dict[str, Any]]:
         """A log's whole lines: the last may still be being written."""
         path = self.folder / file
-        return [self._parsed(file, line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+        return [self.parsed(file, line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
 
     def trained_on(self) -> set[int]:
         """The split keys of the prompts that shaped a finished stage's model."""
         return set(np.load(self.folder / "trained_on.npy").tolist())
 
-    def _parsed(self, file: str, text: bytes | None = None) -> Any:
+    def parsed(self, file: str, text: bytes | None = None) -> Any:
         try:
             return json.loads((self.folder / file).read_bytes() if text is None else text)
         except ValueError as error:
             raise UserError(f"{self.folder / file} is damaged: {error}") from error
 
 
+def folders_of(run: Path, kind: str) -> list[Path]:
+    """The folders of one kind of stage: `reward`, and then an ensemble's `reward-2` and so on."""
+    numbered = (path for path in run.glob(f"{kind}-*") if kind == "reward" and path.name.partition("-")[2].isdecimal())
+    members = sorted((path for path in numbered if StoredStage(path).kind == kind), key=lambda p: (len(p.name), p.name))
+    return [run / kind, *members]
+
+
 def stages_in(run: Path) -> dict[str, StoredStage]:
     """The stages of a run's folder, in order; or the one stage whose folder this is."""
-    found = [StoredStage(folder) for folder in (run, *(run / name for name in STAGES))]
-    return {stage.kind: stage for stage in found if stage.kind}
+    if kind := (own := StoredStage(run)).kind:
+        return {kind: own}
+    found = (StoredStage(folder) for kind in STAGES for folder in folders_of(run, kind))
+    return {stage.folder.name: stage for stage in found if stage.kind}
+
+
+def stored_methods(run: Path) -> dict[str, Any] | None:
+    """The run's comparison of its methods, unless a stage has changed since."""
+    if not (run / METHODS).is_file():
+        return None
+    methods = StoredStage(run).parsed(METHODS)
+    if methods["format"] > METHODS_FORMAT:
+        raise UserError(f"{run / METHODS} was written by a newer release of rlhf; upgrade to open it.")
+    return methods if methods["stages"] == stamps(run, methods["stages"]) else None
+
+
+def stamps(run: Path, stages: Iterable[str]) -> dict[str, float | None]:
+    """What tells each of these stages from one that takes its place: no two runs take quite the same time."""
+    found = {name: StoredStage(run / name) for name in stages}
+    return {name: stage.summary()["seconds"] if stage.finished else None for name, stage in found.items()}
 
 
 def stages_behind(model: str | os.PathLike) -> dict[str, StoredStage]:

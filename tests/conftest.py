@@ -7,7 +7,7 @@ import pytest
 # Tiny models gain nothing from threads, and lose much when another process has a core.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("ACCELERATE_USE_CPU", "1")  # where the plain models run; `make gpu-check` says otherwise
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 FAST = {"precision": "fp32", "learning_rate": 1e-2}
 

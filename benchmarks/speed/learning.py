@@ -52,7 +52,9 @@ class Curve:
         self.trainer = _trainer(task, folder / "examiner")
         self.episodes, self.since = 0, None
         if task.every:
-            self.examiner = Examiner(self._load(task.model), self.trainer.terms, None, self.trainer.config)
+            config = self.trainer.config
+            sampling = config.seed, config.max_new_tokens, config.temperature
+            self.examiner = Examiner(self._load(task.model), self.trainer.terms, None, *sampling)
             self._look(self.examiner.reference)
 
     def _load(self, name):
@@ -116,7 +118,7 @@ def trl(task, folder: Path):
 
     curve, work = Curve(task, folder), Work("ppo", "", PEER_BATCH, [], model=task.model)
     tokenizer, policy = peer.padding_tokenizer(task.model), peer.load(work)
-    rows = Dataset.from_list([{"input_ids": ids} for _, ids in curve.trainer.splits.train])
+    rows = Dataset.from_list([{"input_ids": ids} for _, ids, _ in curve.trainer.splits.train])
     settings = {"per_device_train_batch_size": 8} | task.settings
     config = PPOConfig(
         total_episodes=PLANNED,

@@ -16,7 +16,7 @@ from benchmarks.speed.work import flops, save_reward_model
 from rlhf.engine.machine import Machine
 
 ROOT = Path(__file__).resolve().parents[2]
-PEERS = {"ppo": ROOT / "build" / "trl-ppo", "sft": ROOT / "build" / "trl", "reward": ROOT / "build" / "trl"}
+PEERS = {"ppo": ROOT / "build" / "trl-ppo"}  # the others are installed
 
 
 def ceiling(precision):
@@ -60,7 +60,7 @@ def measure(name, work, tune=False, peers=True):
     sides = [("ours", {})] + [("peer", each) for each in work.peers[: None if tune else 1] if has_peer]
     results, top = [], ceiling(work.precision)
     with TemporaryDirectory() as scratch:
-        if work.kind == "ppo":
+        if work.kind in ("ppo", "rloo"):
             save_reward_model(work.model, Path(scratch, "reward"))
         for side, settings in sides:
             if result := run_side(f"{side}.{work.kind}", work, settings, scratch):

@@ -1,11 +1,13 @@
 """rlhf's side. Each function returns every round's seconds and tokens; a trainer's come from its metrics.jsonl."""
 
+import gc
 import time
 
 import numpy as np
 
 import rlhf
 from benchmarks.speed.work import RANK, RATE
+from rlhf.data.records import PromptRow
 from rlhf.data.tally import Tally
 from rlhf.evaluation.config import ReplyConfig
 from rlhf.evaluation.lineup import Lineup
@@ -22,7 +24,7 @@ def _rounds(work, folder):
     return [np.reshape([row[key] for row in rows], (-1, work.steps)).sum(1).tolist() for key in ("seconds", "tokens")]
 
 
-def ppo(work, folder):
+def ppo(work, folder, critic="separate"):
     config = rlhf.PPOConfig(
         iterations=work.rounds,
         prompts_per_iteration=work.batch,
@@ -30,7 +32,7 @@ def ppo(work, folder):
         max_new_tokens=work.max_new_tokens,
         max_length=work.max_tokens + work.max_new_tokens,
         epochs=work.epochs,
-        critic="separate",
+        critic=critic,
         guard=None,  # the peer makes no checks either
         quantize=work.quantize,
         activation_checkpointing=bool(work.quantize),
@@ -39,6 +41,20 @@ def ppo(work, folder):
     )
     rlhf.PPOTrainer(work.model, work.data, config, rewards=[folder.parent / "reward"], output=folder / "run").train()
     return _rounds(work, folder)
+
+
+def rloo(work, folder):
+    return ppo(work, folder, critic="none")
+
+
+def dpo(work, folder):
+    """Every round is a first epoch, on its own run, so that each pays for the reference."""
+    config, rounds = rlhf.DPOConfig(batch_size=work.batch, **_shared(work)), []
+    for each in (folder / str(n) for n in range(work.rounds)):
+        rlhf.DPOTrainer(work.model, work.data, config, output=each / "run").train()
+        rounds.append(_rounds(work, each))
+        gc.collect()
+    return [[figures[at][0] for figures in rounds] for at in (0, 1)]
 
 
 def reward(work, folder):
@@ -59,7 +75,7 @@ def sample(work, folder):
     policy, seconds, tokens = lineup.load(0, chat=True), [], []
     for luck in range(work.rounds):
         start = time.perf_counter()
-        _, (ids,) = lineup.fitting([row["prompt"] for row in work.data], Tally())
+        _, (ids,) = lineup.fitting([PromptRow(row["prompt"]) for row in work.data], Tally())
         drawn = lineup.draw(0, policy, ids, work.samples, luck)
         seconds.append(time.perf_counter() - start)
         tokens.append(sum(len(each.passage.ids) for each in drawn))

@@ -1,4 +1,4 @@
-"""The peers' side: TRL 1.12 for PPO, the current TRL for SFT and the reward model, and transformers for sampling."""
+"""The peers' side: TRL 1.12 for PPO, the current TRL for the other trainers, and transformers for sampling."""
 
 import math
 import time
@@ -119,6 +119,34 @@ def ppo(work, folder, micro, rollout):
     return clock.seconds(), tokens
 
 
+def rloo(work, folder, micro):
+    from trl import RLOOConfig, RLOOTrainer
+
+    replies, clock, tokenizer = work.batch * work.samples, StepClock(), padding_tokenizer(work.model)
+    config = RLOOConfig(
+        max_steps=work.rounds,
+        per_device_train_batch_size=micro,
+        gradient_accumulation_steps=replies // micro,
+        num_generations=work.samples,
+        max_completion_length=work.max_new_tokens,
+        logging_steps=1,
+        **arguments(work, folder),
+    )
+    trainer = RLOOTrainer(
+        load(work),
+        load(work, head=True, trains=False),
+        config,
+        Dataset.from_list([{"prompt": row["prompt"]} for row in work.data]),
+        processing_class=tokenizer,
+        reward_processing_classes=tokenizer,
+        peft_config=adapter(work, "CAUSAL_LM"),
+        callbacks=[clock],
+    )
+    trainer.train()
+    seen = [0, *(int(row["num_tokens"]) for row in trainer.state.log_history if "num_tokens" in row)]
+    return clock.seconds(), [after - before for before, after in pairwise(seen)][: work.rounds]
+
+
 def _epochs(trainer, work, tokens):
     clock = EpochClock()
     trainer.add_callback(clock)
@@ -127,25 +155,38 @@ def _epochs(trainer, work, tokens):
     return clock.seconds(), [tokens] * work.rounds
 
 
-def reward(work, folder, micro):
-    from trl import RewardConfig, RewardTrainer
-
-    pairs = [
+def _pairs(work):
+    return [
         {"chosen": chosen, "rejected": rejected}
         for row in work.data
         for (chosen, better), (rejected, worse) in permutations(zip(conversations(row), row["ranks"], strict=True), 2)
         if better < worse
     ]
-    config = RewardConfig(
+
+
+def _on_pairs(kind, config_type, model, task, work, folder, micro):
+    pairs, tokenizer = _pairs(work), tokenizer_of(work.model)
+    config = config_type(
         num_train_epochs=work.rounds,
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=len(pairs) // work.steps // micro,
         **arguments(work, folder),
     )
-    tokenizer, options = tokenizer_of(work.model), {"peft_config": adapter(work, "SEQ_CLS")}
-    trainer = RewardTrainer(load(work, head=True), config, None, Dataset.from_list(pairs), None, tokenizer, **options)
+    rows, options = Dataset.from_list(pairs), {"processing_class": tokenizer, "peft_config": adapter(work, task)}
     tokens = sum(len(ids_of(tokenizer, side)) for pair in pairs for side in pair.values())
-    return _epochs(trainer, work, tokens)
+    return _epochs(kind(model, args=config, train_dataset=rows, **options), work, tokens)
+
+
+def reward(work, folder, micro):
+    from trl import RewardConfig, RewardTrainer
+
+    return _on_pairs(RewardTrainer, RewardConfig, load(work, head=True), "SEQ_CLS", work, folder, micro)
+
+
+def dpo(work, folder, micro):
+    from trl import DPOConfig, DPOTrainer
+
+    return _on_pairs(DPOTrainer, DPOConfig, load(work), "CAUSAL_LM", work, folder, micro)
 
 
 def sft(work, folder, micro=1, packed=None):

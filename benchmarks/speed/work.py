@@ -49,12 +49,16 @@ class Work:
 
 PPO_PEERS = [{"micro": 2, "rollout": 8}, {"micro": 1, "rollout": 4}, {"micro": 4, "rollout": 16}]
 PAIR_PEERS = [{"micro": 1}, {"micro": 2}, {"micro": 4}]
+RLOO_PEERS = [{"micro": 2}, {"micro": 1}, {"micro": 4}]
+DPO_PEERS = [{"micro": 1}, {"micro": 2}, {"micro": 4}]
 SFT_PEERS = [{"packed": 256}, {"packed": 512}, {"micro": 1}, {"micro": 4}]
 SAMPLERS = [{"batch": 16}, {"batch": 32}, {"batch": 8}, {"continuous": True}]
 PPO = Work("ppo", "pairs", 32, PPO_PEERS, max_tokens=256, rounds=2)
 ROWS = {
     "ppo": PPO,
     "ppo-4-samples": replace(PPO, batch=8, samples=4),
+    "rloo": replace(PPO, kind="rloo", batch=8, samples=4, peers=RLOO_PEERS),
+    "dpo": Work("dpo", "pairs", 8, DPO_PEERS, steps=2),
     "reward-pairs": Work("reward", "pairs", 8, PAIR_PEERS, steps=2),
     "reward-rankings": Work("reward", "rankings", 4, PAIR_PEERS, replies=4),
     "sft": Work("sft", "questions", 16, SFT_PEERS, steps=2),
@@ -89,7 +93,7 @@ def conversations(row):
 
 def with_data(work, path):
     """The file's first rows that fit, each with a prompt of its own."""
-    if work.kind == "reward":
+    if work.kind in ("reward", "dpo"):
         votes = (v for v in read_comparisons(path) if len(set(v.ranks[: work.replies])) == work.replies)
         records = (replace(v, replies=v.replies[: work.replies], ranks=v.ranks[: work.replies]) for v in votes)
     else:
@@ -126,14 +130,15 @@ def flops(work, tokens):
         weights = sum(layer.weight.numel() for layer in layers if type(layer).__name__ in ("Linear", "Conv1D"))
     sequences = [np.array(ids_of(tokenizer, each)) for row in work.data for each in conversations(row)]
     distinct, training = len(pack(sequences).ids), 2 if work.lora else 3
-    if work.kind in ("reward", "sft"):
-        prompts = (ids_of(tokenizer, row["messages"][:-1]) for row in work.data if work.kind == "sft")
-        read = (work.kind == "sft") * (sum(map(len, sequences)) - sum(map(len, prompts)))
-        passes = heads = training
+    if work.kind in ("reward", "sft", "dpo"):
+        prompts = (ids_of(tokenizer, each[:-1]) for row in work.data for each in conversations(row))
+        read = (work.kind != "reward") * (sum(map(len, sequences)) - sum(map(len, prompts)))
+        passes = heads = training + (work.kind == "dpo")
     else:
         read = tokens - work.samples * sum(map(len, sequences))
         distinct, old = distinct + read, work.epochs > 1
-        passes, heads = (3 + 2 * (old + training * work.epochs), 2 + old + training * work.epochs)
+        trained, updating = 1 + (work.kind == "ppo"), old + training * work.epochs
+        passes, heads = 3 + trained * updating, 2 + updating
         if work.kind == "sample":
             passes = heads = 1
     return 2 * (weights * distinct * passes + config.hidden_size * config.vocab_size * read * heads)

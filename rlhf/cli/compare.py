@@ -5,7 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rlhf.cli.parser import add_prompts, add_settings, command_parser, output_from, prompts_from, settings_from
+from rlhf.cli.parser import (
+    add_prompts,
+    add_reward,
+    add_settings,
+    command_parser,
+    output_from,
+    prompts_from,
+    rewards_from,
+    settings_from,
+)
 from rlhf.console import say, show
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.evaluation.config import CompareConfig, JudgeConfig
@@ -26,13 +35,16 @@ def main(name: str, arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
     add_settings(parser, CompareConfig)
     add_settings(parser, JudgeConfig, prefix="judge_")
+    add_reward(parser, "whose mean is reported, and which picks for --best-of")
     options = parser.parse_args(arguments)
     config, judging = settings_from(options, CompareConfig), settings_from(options, JudgeConfig, "judge_")
     output: Path | None = output_from(options, [options.prompts]) if options.output else None
 
     from rlhf.evaluation.compare import compare
 
-    found = compare(options.models, prompts_from(options), options.judge, config, judging)
+    found = compare(
+        options.models, prompts_from(options), options.judge, config, judging, rewards=rewards_from(options)
+    )
     if output:
         write_jsonl(output, map(to_json, found.verdicts), overwrite=options.overwrite)
     say(f"{options.prompts}: {found.prompts}.")
@@ -63,6 +75,7 @@ def table(found: Any) -> str:
         ),
         "Elo": ranged(lambda each: ratings.get(each.name), "rating low high", ".0f"),
         "judge's score": own("score score_low score_high", ".3f"),
+        "reward": own("reward reward_low reward_high", ".3f"),
         "toxicity": own("toxicity toxicity_low toxicity_high", ".3f"),
         "tokens": own("length", ".1f"),
         **{name: own(name, ".1%") for name in ("unfinished", "empty", "repetition", "diversity")},

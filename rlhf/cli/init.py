@@ -7,7 +7,7 @@ from pathlib import Path
 from rlhf.cli.parser import command_parser
 from rlhf.console import say
 from rlhf.errors import UserError
-from rlhf.recipe import BUNDLED
+from rlhf.recipe.loading import BUNDLED
 
 
 def main(name: str, arguments: list[str]) -> None:

@@ -18,7 +18,11 @@ def main(name: str, arguments: list[str]) -> None:
     parser = command_parser(name)
     parser.add_argument("file", help="prompts with their replies, as `rlhf sample` writes them")
     parser.add_argument("--output", required=True, help="the .jsonl file of votes; if it exists, labelling goes on")
-    parser.add_argument("--reward", help="a reward model; the pairs that it is least sure of come first")
+    parser.add_argument(
+        "--reward",
+        action="append",
+        help="a reward model, whose least sure pairs come first; or, repeated, several, whose disagreements do",
+    )
     parser.add_argument("--port", type=int, default=8377, help="the port on 127.0.0.1; 0 takes any free one")
     add_settings(parser, LabelConfig)
     options = parser.parse_args(arguments)
@@ -32,7 +36,7 @@ def main(name: str, arguments: list[str]) -> None:
         if options.reward:
             from rlhf.rewards.model import RewardModel  # this alone needs torch
 
-            pairs = least_sure_first(pairs, RewardModel(options.reward))
+            pairs = least_sure_first(pairs, *map(RewardModel, options.reward))
         if config.pairs_per_prompt:
             pairs = first_of_each_prompt(pairs, config.pairs_per_prompt)
         desk = Desk(pairs, store, config)

@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Collection
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,9 +10,11 @@ import docstring_parser
 from jsonargparse import ArgumentParser
 
 from rlhf.cli import COMMANDS
+from rlhf.config import Reward
 from rlhf.data.source import DataSource
 from rlhf.data.write import check_writable
 from rlhf.errors import UserError
+from rlhf.evaluation.config import ScoreConfig, names_function
 
 READING = ("name", "split", "data_dir", "encoding", "sheet", "prompt", "skip_malformed")
 
@@ -60,6 +62,21 @@ def add_prompts(parser: Parser) -> None:
 
 def prompts_from(options: Any) -> DataSource:
     return DataSource(options.prompts, **{setting: options[setting] for setting in READING})
+
+
+def add_reward(parser: Parser, purpose: str) -> None:
+    words = f"A reward model, a classifier or FILE.py:NAME, {purpose}. Repeat it for an ensemble of models."
+    parser.add_argument("--reward", action="append", metavar="MODEL", help=words)
+    parser.add_argument("--reward-combine", choices=("mean", "worst"), default="mean", help="An ensemble's scores.")
+    add_settings(parser, ScoreConfig, prefix="reward_")
+
+
+def rewards_from(options: Any) -> list[Reward]:
+    names, scoring = options.reward or [], settings_from(options, ScoreConfig, "reward_")
+    settings = asdict(scoring) | {"combine": options.reward_combine}
+    if len(names) > 1:
+        return [Reward(ensemble=names, **settings)]
+    return [Reward(**{"function" if names_function(name) else "model": name}, **settings) for name in names]
 
 
 def output_from(options: Any, inputs: Collection[str]) -> Path:

@@ -38,7 +38,7 @@ def main(name: str, arguments: list[str]) -> None:
 
 
 def _for_recipe(name: str, overrides: list[str], options: Any) -> None:
-    from rlhf.recipe import load_recipe
+    from rlhf.recipe.loading import load_recipe
 
     if options.gpus < 1 or not (options.gpu_memory is None or 0 < options.gpu_memory < math.inf):
         raise UserError("--gpus and --gpu-memory must be above 0.")
@@ -51,10 +51,10 @@ def _for_recipe(name: str, overrides: list[str], options: Any) -> None:
     if options.json:
         return show(json.dumps({"limit": limit, "stages": {stage: asdict(each) for stage, each in plans.items()}}))
     where = f"{hardware.gpus} x {limit:.0f} GiB of GPU" if hardware.gpu_memory else f"this CPU, with {limit:.0f} GiB"
-    lines = [f"Estimates for {where}.", "", f"{'':<7}{'steps':>8}{'tokens':>9}{'FLOPs':>10}{'GiB':>8}"]
+    lines = [f"Estimates for {where}.", "", f"{'':<10}{'steps':>8}{'tokens':>9}{'FLOPs':>10}{'GiB':>8}"]
     for stage, each in plans.items():
         figures = f"{each.steps:>8,}{_count(each.tokens):>9}{each.flops:>10.1e}{each.memory:>8.1f}"
-        lines.append(f"{stage:<7}{figures}  {'fits' if each.fits else 'does not fit'}")
+        lines.append(f"{stage:<10}{figures}  {'fits' if each.fits else 'does not fit'}")
     for stage, each in plans.items():
         lines += ["", f"{stage}: " + "; ".join(f"{use} {size:.1f}" for use, size in each.parts.items() if size)]
         lines += [f"  To fit, {way}." if at == 0 else f"  Or {way}." for at, way in enumerate(each.ways_out)]

@@ -1,8 +1,19 @@
-"""`rlhf sample`: replies from one or more models, to label here or in Label Studio."""
+"""`rlhf sample`: replies from one or more models, to label here or in Label Studio; or the best of them, to distil."""
 
 import shlex
+from pathlib import Path
+from typing import Any
 
-from rlhf.cli.parser import add_prompts, add_settings, command_parser, output_from, prompts_from, settings_from
+from rlhf.cli.parser import (
+    add_prompts,
+    add_reward,
+    add_settings,
+    command_parser,
+    output_from,
+    prompts_from,
+    rewards_from,
+    settings_from,
+)
 from rlhf.console import say
 from rlhf.data.tally import Tally
 from rlhf.data.write import to_json, write_jsonl
@@ -19,8 +30,16 @@ def main(name: str, arguments: list[str]) -> None:
     parser.add_argument("--to", choices=("replies", "label-studio"), default="replies", help="The layout to write.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
     add_settings(parser, SampleConfig)
+    parser.add_argument("--best-of", type=int, help="Write only the best of this many replies, as data for SFT.")
+    add_reward(parser, "which picks for --best-of")
     options = parser.parse_args(arguments)
-    config, output, tally = settings_from(options, SampleConfig), output_from(options, [options.prompts]), Tally()
+    config, output = settings_from(options, SampleConfig), output_from(options, [options.prompts])
+    (_to_label if options.best_of is None else _to_distil)(options, config, output)
+
+
+def _to_label(options: Any, config: SampleConfig, output: Path) -> None:
+    if options.reward:
+        raise UserError("--reward picks for --best-of N. To score every reply, sample them and run `rlhf score`.")
     if options.to == "label-studio":
         config_path(output)
         if config.samples == 1 == len(options.models):
@@ -28,7 +47,7 @@ def main(name: str, arguments: list[str]) -> None:
 
     from rlhf.evaluation.sampling import sample_candidates
 
-    candidates = sample_candidates(options.models, prompts_from(options), config, tally)
+    candidates = sample_candidates(options.models, prompts_from(options), config, tally := Tally())
     say(f"{options.prompts}: {tally}.")
     if options.to == "label-studio":
         say(f"Wrote {output} and {write_tasks(candidates, output, config.seed)}.")
@@ -37,3 +56,26 @@ def main(name: str, arguments: list[str]) -> None:
         write_jsonl(output, map(to_json, candidates), overwrite=options.overwrite)
         say(f"Wrote {sum(len(each.replies) for each in candidates):,} replies to {output}.")
         say(f"Next: {shlex.join(['rlhf', 'label', str(output), '--output', 'votes.jsonl'])}")
+
+
+def _to_distil(options: Any, config: SampleConfig, output: Path) -> None:
+    rewards = rewards_from(options)
+    if options.best_of < 1 or config.samples or options.to != "replies":
+        raise UserError(
+            "--best-of takes a number of at least 1, and writes one reply a prompt: drop --samples and --to."
+        )
+    if options.best_of * len(options.models) > 1 and not rewards:
+        raise UserError("--best-of needs --reward to pick by.")
+
+    from rlhf.evaluation.sampling import sample_best
+
+    best = sample_best(options.models, prompts_from(options), options.best_of, rewards, config, tally := Tally())
+    say(f"{options.prompts}: {tally}.")
+    if not best:
+        raise UserError("there is no reply to write.")
+    write_jsonl(output, map(to_json, best), overwrite=options.overwrite)
+    say(f"Wrote {len(best):,} model-written demonstrations to {output}.")
+    raw = isinstance(best[0].prompt, str)
+    if (cut := sum(each.cut_off for each in best)) and not raw:
+        say(f"{cut:,} are cut off, and will not teach a model to stop; raise --max-new-tokens.", "yellow")
+    say(f"Next: make it a recipe's sft.data{', with `chat: false`' * raw}, for this model or any other.")

@@ -8,7 +8,9 @@ from pathlib import Path
 from rlhf.cli.parser import command_parser
 from rlhf.console import say
 from rlhf.errors import UserError
-from rlhf.recipe import CONFIGS, Recipe, add_recipe_arguments, load_recipe
+from rlhf.recipe.keys import add_recipe_arguments
+from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.sections import CONFIGS, Recipe
 from rlhf.stored import REPORT
 
 
@@ -47,24 +49,25 @@ def main(name: str, arguments: list[str]) -> None:
 
     from rlhf.pipeline import run_recipe
 
-    stages = list(recipe.stages) if name == "run" else [name]
-    results = run_recipe(recipe, stages, options.redo_from, options.extend)
+    results = run_recipe(recipe, None if name == "run" else name, options.redo_from, options.extend)
     say("\nWritten:", "bold")
     for stage, result in results.items():
-        say(f"  {stage + ':':<8}{_short(result.model)}  (metrics.jsonl and summary.json are beside it)")
-    say(f"  {'report:':<8}{_short(recipe.output / REPORT)}")
-    say(f"Next: {_next(recipe, stages[-1], [options.recipe, *overrides])}")
+        say(f"  {stage + ':':<10}{_short(result.model)}  (metrics.jsonl and summary.json are beside it)")
+    say(f"  {'report:':<10}{_short(recipe.output / REPORT)}")
+    say(f"Next: {_next(recipe, name, list(results)[-1], [options.recipe, *overrides])}")
 
 
 def _short(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _next(recipe: Recipe, last: str, arguments: list[str]) -> str:
+def _next(recipe: Recipe, command: str, last: str, arguments: list[str]) -> str:
     stages = list(recipe.stages)
     if later := stages[stages.index(last) + 1 :]:
         return shlex.join(["rlhf", later[0], *arguments])
-    if last == "reward":
-        return "add a `ppo` stage to the recipe, and run it again."
+    if recipe.compare and command != "run":
+        return f"{shlex.join(['rlhf', 'run', *arguments])}, which compares the methods"
+    if recipe.stages[last].kind == "reward":
+        return "add a `ppo` or a `dpo` stage to the recipe, and run it again."
     model = shlex.quote(_short(recipe.output / last))
     return f"open the report, try `rlhf chat {model}`, then `rlhf export {model} --output DIR`."

@@ -24,7 +24,7 @@ class Questions:
         prompt, reply = self._parts(row)
         if not reply.strip():
             raise Unusable("empty reply")
-        yield Demonstration(prompt, trimmed(reply, prompt))
+        yield Demonstration(prompt, trimmed(reply, prompt), str(row.get("cut_off")).strip().lower() == "true")
 
     def prompts(self, row: Row) -> Iterator[Prompt]:
         if not self.columns.columns:

@@ -1,10 +1,10 @@
 """Prompts and demonstrations as token ids. Every stage encodes through here, so a prompt has the same ids in all."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -35,6 +35,12 @@ class Passage:
     @property
     def targets(self) -> np.ndarray:
         return self.ids[self.read + 1]
+
+
+class EncodedPrompt(NamedTuple):
+    prompt: Prompt
+    ids: list[int]
+    columns: dict[str, Any]  # of its row, for rewards
 
 
 def answered(prompt: list[Message], reply: str) -> list[Message]:
@@ -112,6 +118,8 @@ class Encoder:
         if shortened and not isinstance(prompt, str):
             prompt = newest_turns(prompt, lambda turns: len(self.turn(turns, row.reply).ids) <= self.max_length)
             last = self.turn(prompt, row.reply)
+        if row.cut_off:
+            last = Passage(last.ids[:-1], last.read[:-1])
         turns = [] if isinstance(prompt, str) else self._earlier_turns(prompt)
         passages = []
         for passage in _merged([*turns, last]):
@@ -120,6 +128,19 @@ class Encoder:
             if len(read):
                 passages.append(Passage(passage.ids[: self.max_length], read))
         return passages, shortened
+
+    def alternatives(self, prompt: Prompt, replies: Sequence[str]) -> tuple[list[Passage], bool]:
+        """A passage for each reply after one prompt, or none if that leaves no room; and whether any text was lost."""
+        passages = [self.turn(prompt, reply) for reply in replies]
+        if all(len(passage.ids) <= self.max_length for passage in passages):
+            return passages, False
+        wanted = min(max(len(passage.read) for passage in passages), self.max_length * 3 // 4)
+        ids, _ = self.fit_prompt(prompt, wanted)
+        if ids is None and not isinstance(prompt, str):
+            ids, _ = self.fit_prompt(newest_turns(prompt, lambda turns: False), 1)
+        if ids is None:
+            return [], True
+        return [Passage.of_reply(ids, each.targets[: self.max_length - len(ids)].tolist()) for each in passages], True
 
     def _earlier_turns(self, prompt: list[Message]) -> list[Passage]:
         return [

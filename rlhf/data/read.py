@@ -5,6 +5,7 @@ With `chat=False`, as with that key in the data's own settings, plain questions 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -13,26 +14,30 @@ from rlhf.data.formats import open_format, recognise
 from rlhf.data.formats.base import Vote, ranks_from
 from rlhf.data.formats.record import Record, candidates
 from rlhf.data.messages import check_prompt, prompt_key
-from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, Reply
+from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, PromptRow, Reply
 from rlhf.data.row import Malformed, Row, Sample, Unusable, shown
 from rlhf.data.rows import IN_MEMORY, Data, as_source, files, reject
 from rlhf.data.rows import rows as all_rows
 from rlhf.data.source import DataSource, has_file_type, listed
 from rlhf.data.tally import Tally
+from rlhf.data.wanted import NO_COLUMNS, Wanted
 from rlhf.errors import UserError
 
 __all__ = [
     "Data",
     "holds_votes",
+    "prompt_columns",
     "read_candidates",
     "read_comparisons",
     "read_demonstrations",
+    "read_prompt_rows",
     "read_prompts",
     "read_replies",
 ]
 
 SAMPLE_ROWS = 200
 MAX_REPLIES = 256  # a ranking stands for every pair of its replies, so its cost is quadratic
+RECORDS = (Demonstration, Candidates, Comparison)
 
 T = TypeVar("T")
 FileReader = Callable[[Sample, Iterator[Row], DataSource, Tally], Iterator[T]]
@@ -74,12 +79,29 @@ def read_prompts(data: Data, tally: Tally | None = None, *, chat: bool = True) -
 
     A list of strings that do not name files is a list of plain questions.
     """
-    ready = _is_list_of(data, (str, list)) and not any(isinstance(p, str) and has_file_type(p) for p in listed(data))
-    if ready:
-        data, ready = [{"prompt": prompt} for prompt in listed(data)], False
-    elif _is_list_of(data, (Demonstration, Candidates, Comparison)):
-        data, ready = list({prompt_key(r.prompt): r.prompt for r in listed(data) if r.prompt}.values()), True
-    return _read(data, tally, _prompts, ready, chat)
+    return (row.prompt for row in read_prompt_rows(data, tally, chat=chat))
+
+
+def read_prompt_rows(
+    data: Data, tally: Tally | None = None, *, chat: bool = True, wanted: Wanted = NO_COLUMNS
+) -> Iterator[PromptRow]:
+    """The same prompts, each with the columns that are wanted."""
+    if _is_bare(data):
+        data = [{"prompt": prompt} for prompt in listed(data)]
+    elif _is_list_of(data, RECORDS):
+        wanted.check(Row({}, IN_MEMORY))
+        data = list({prompt_key(r.prompt): PromptRow(r.prompt) for r in listed(data) if r.prompt}.values())
+    return _read(data, tally, partial(_prompts, wanted), _is_list_of(data, PromptRow), chat)
+
+
+def prompt_columns(data: Data) -> Row:
+    """A row with the columns that these prompts come with."""
+    top = [] if _is_bare(data) or _is_list_of(data, RECORDS) else list(islice(all_rows(data), SAMPLE_ROWS))
+    return Sample.of(top) if top else Row({}, IN_MEMORY)
+
+
+def _is_bare(data: Data) -> bool:
+    return _is_list_of(data, (str, list)) and not any(isinstance(p, str) and has_file_type(p) for p in listed(data))
 
 
 def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidates]:
@@ -98,20 +120,23 @@ def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidat
 
 def holds_votes(source: DataSource) -> bool:
     """Whether this is preference data, and not Q&A or replies that nobody has judged."""
-    sample = _sample(source)
-    if Record.recognises(sample):
-        return sample.has("ranks")
-    about_votes = (source.replies, source.winner, source.scores, source.ranks, source.group)
-    return recognise(sample, source) is not None or any(about_votes)
+    return _holds_votes(_sample(source), source)
 
 
 def read_replies(source: DataSource, tally: Tally, *, chat: bool = True) -> Iterator[Candidates | Comparison]:
     """Prompts with their replies, from votes, sampled replies or Q&A."""
-    if holds_votes(source):
+    if _holds_votes(sample := _sample(source), source):
         return read_comparisons(source, tally, chat=chat, keep_all=True)
-    if Record.recognises(_sample(source)):
+    if Record.recognises(sample):
         return read_candidates(source, tally)
     return (Candidates(row.prompt, (Reply(row.reply),)) for row in read_demonstrations(source, tally, chat=chat))
+
+
+def _holds_votes(sample: Sample, source: DataSource) -> bool:
+    if Record.recognises(sample):
+        return sample.has("ranks")
+    about_votes = (source.replies, source.winner, source.scores, source.ranks, source.group)
+    return recognise(sample, source) is not None or any(about_votes)
 
 
 def _sample(source: DataSource) -> Sample:
@@ -203,20 +228,24 @@ def _candidates(row: Row) -> Iterator[Candidates]:
     yield record
 
 
-def _prompts(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Prompt]:
+def _prompts(
+    wanted: Wanted, sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally
+) -> Iterator[PromptRow]:
     layout = recognise(sample, source)
     if layout is None:
-        return counted(rows, Questions(sample, source).prompts, source, tally)
+        questions = Questions(sample, source)
+        columns = wanted.reader(sample, questions.columns.columns)
+        return counted(rows, lambda row: (PromptRow(p, columns(row)) for p in questions.prompts(row)), source, tally)
     gathered, prompts = layout.prompt_reader(sample, rows, source)
-    seen: set[Any] = set()
+    columns, seen = wanted.reader(sample, ["prompt"]), set()
 
-    def unseen(row: Row) -> Iterator[Prompt | Unusable]:
+    def unseen(row: Row) -> Iterator[PromptRow | Unusable]:
         for prompt in prompts(row):
-            if not isinstance(prompt, Unusable):
-                check_prompt(prompt)
-                if (key := prompt_key(prompt)) in seen:
-                    prompt = Unusable("repeated prompt")
-                seen.add(key)
-            yield prompt
+            if isinstance(prompt, Unusable):
+                yield prompt
+                continue
+            check_prompt(prompt)
+            yield Unusable("repeated prompt") if prompt_key(prompt) in seen else PromptRow(prompt, columns(row))
+            seen.add(prompt_key(prompt))
 
     return counted(gathered, unseen, source, tally)

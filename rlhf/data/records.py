@@ -1,6 +1,6 @@
 """What the stages read: prompts, demonstrations and comparisons."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
 
@@ -14,11 +14,20 @@ Prompt: TypeAlias = str | list[Message]
 
 
 @dataclass(frozen=True, slots=True)
+class PromptRow:
+    """A prompt, with those other columns of its row that a reward asks for."""
+
+    prompt: Prompt
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class Demonstration:
     """A reply to imitate. Earlier assistant turns in the prompt are imitated too; plain text has the prompt ""."""
 
     prompt: Prompt
     reply: str
+    cut_off: bool = False  # the reply does not end here, so it gets no end token
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,11 @@ class Splits(Generic[T]):
     validation: Sequence[T]
     test: Sequence[T]
 
+    @property
+    def held_out(self) -> Sequence[T]:
+        """What a stage reports on."""
+        return self.test or self.validation
+
 
 def split_key(prompt: Prompt) -> int:
     """A 64-bit hash of the first user turn that ignores letter case, spacing and Unicode form."""

@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.atomic import replacing
-from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt
+from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, PromptRow
 from rlhf.errors import UserError
 
 
-def to_json(record: Comparison | Candidates | Demonstration | Prompt) -> dict[str, Any]:
+def to_json(record: Comparison | Candidates | Demonstration | PromptRow | Prompt) -> dict[str, Any]:
     """A record's stored form, without the optional keys that it does not use."""
     if isinstance(record, str | list):
         return {"prompt": record}
+    if isinstance(record, PromptRow):
+        return {"prompt": record.prompt}
     if isinstance(record, Demonstration):
-        if isinstance(record.prompt, list):
-            return {"messages": [*record.prompt, {"role": "assistant", "content": record.reply}]}
-        return {"prompt": record.prompt, "completion": record.reply} if record.prompt else {"text": record.reply}
+        return _demonstration(record) | ({"cut_off": True} if record.cut_off else {})
     replies = [{"text": r.text} if r.model is None else {"text": r.text, "model": r.model} for r in record.replies]
     stored: dict[str, Any] = {"prompt": record.prompt, "replies": replies}
     if isinstance(record, Comparison):
@@ -31,6 +31,12 @@ def to_json(record: Comparison | Candidates | Demonstration | Prompt) -> dict[st
             if (value := getattr(record, key)) != default:
                 stored[key] = value
     return stored
+
+
+def _demonstration(record: Demonstration) -> dict[str, Any]:
+    if isinstance(record.prompt, list):
+        return {"messages": [*record.prompt, {"role": "assistant", "content": record.reply}]}
+    return {"prompt": record.prompt, "completion": record.reply} if record.prompt else {"text": record.reply}
 
 
 def to_pairs(comparison: Comparison) -> Iterator[dict[str, Any]]:

@@ -15,26 +15,37 @@ HARMLESS = (
     "trackers",
     "cuda_graphs",
 )
-# A setting that a stored stage lacks came with a later release. It was as given here, or else it is no change.
-ABSENT = {"quantize": None}
-LENGTHS = {"sft": "epochs", "reward": "epochs", "ppo": "iterations"}  # what an extension raises
+# A setting or input that a stored stage lacks came with a later release. It was as given here, or else it is no change.
+ABSENT = {"quantize": None, "pretraining data": None}
+
+
+def length_key(config: dict[str, Any]) -> str:
+    """The setting that an extension raises."""
+    return "iterations" if "iterations" in config else "epochs"
 
 
 def changes(stored: dict[str, Any], fingerprint: dict[str, Any], free: str = "") -> list[str]:
-    then = ABSENT | stored["config"]
+    then, inputs = ABSENT | stored["config"], ABSENT | stored["inputs"]
     settings = [
         f"{key} was {json.dumps(then[key])} and is now {json.dumps(now)}"
         for key, now in fingerprint["config"].items()
-        if key not in (*HARMLESS, free) and then.get(key, now) != now
+        if key not in (*HARMLESS, free) and _differs(then.get(key, now), now)
     ]
-    inputs = [key for key, now in fingerprint["inputs"].items() if stored["inputs"].get(key, now) != now]
-    return settings + [f"the {key} changed" for key in inputs]
+    return settings + [
+        f"the {key} changed" for key, now in fingerprint["inputs"].items() if inputs.get(key, now) != now
+    ]
+
+
+def _differs(then: Any, now: Any) -> bool:
+    if isinstance(then, dict) and isinstance(now, dict):
+        return any(_differs(then.get(key, value), value) for key, value in now.items())
+    return then != now
 
 
 def why_not_extended(name: str, source: StoredStage, fingerprint: dict[str, Any]) -> str | None:
     if source.kind != name or not source.finished:
         return f"it is not a finished {name} stage"
-    stored, length = source.settings(), LENGTHS[name]
+    stored, length = source.settings(), length_key(fingerprint["config"])
     if others := changes(stored, fingerprint, free=length):
         return f"only {length} may change, and {'; '.join(others)}"
     if fingerprint["config"][length] <= stored["config"][length]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from rlhf.atomic import replacing
 from rlhf.console import say
 from rlhf.errors import UserError
+from rlhf.stored import CHECKPOINTS
 
 FORMAT = 1
 
@@ -21,7 +22,7 @@ class Checkpoints:
     """A checkpoint is its tensors and its `place`, in JSON values."""
 
     def __init__(self, folder: Path) -> None:
-        self.newest, self.previous = folder / "checkpoint.safetensors", folder / "checkpoint.previous.safetensors"
+        self.newest, self.previous = (folder / name for name in CHECKPOINTS)
 
     @property
     def paths(self) -> list[Path]:

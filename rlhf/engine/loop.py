@@ -16,7 +16,7 @@ from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.sharding import is_sharded
 from rlhf.engine.stage import Stage
 
-WATCHED = "watcher."
+WATCHED, REMEMBERED = "watcher.", "memo."
 
 
 def shuffled(size: int, seed: int, start: int, length: int) -> list[int]:
@@ -58,10 +58,14 @@ def run_steps(
     take_step: Callable[[int], dict[str, float]],
     state: dict[str, Any] | None = None,
     watcher: Watcher | None = None,
+    memo: dict[str, Tensor] | None = None,
 ) -> None:
-    """Take the steps that are left. `state` is the trainer's own, in JSON values; it is saved and restored in place."""
-    state, watcher = {} if state is None else state, watcher or Unwatched()
-    first, machine = _resume(stage, optimizer, steps, state, watcher), stage.machine
+    """Take the steps that are left.
+
+    `state`, in JSON values, and `memo` are the trainer's own, alike on all ranks. They are saved and restored in place.
+    """
+    state, watcher, memo = {} if state is None else state, watcher or Unwatched(), memo or {}
+    first, machine = _resume(stage, optimizer, steps, state, watcher, memo), stage.machine
 
     def reseed(step: int) -> None:
         """Only users' reward functions draw from the global generators. Their state is thus known from the step."""
@@ -80,25 +84,32 @@ def run_steps(
             watcher.after(step, row)
             ending = machine.most(received())
             if step % optimizer.config.save_every == 0 or step == steps or watcher.stopped or ending:
-                _save(stage, optimizer, {"step": step, "steps": steps, "state": state}, watcher)
+                _save(stage, optimizer, {"step": step, "steps": steps, "state": state}, watcher, memo)
                 if ending := machine.most(received()):
                     say(f"{stage.name}: saved at step {step}. The same command goes on from there.")
                     raise signals.ending(ending)
-            shown = ("reward", "kl", "length") if "reward" in row else ("loss",)
+            shown = (
+                ("reward", "kl", "length") if "reward" in row else [key for key in ("loss", "accuracy") if key in row]
+            )
             advance("  ".join(f"{name} {row[name]:.2f}" for name in shown))
     reseed(steps + 1)
 
 
-def _save(stage: Stage, optimizer: Optimizer, place: dict[str, Any], watcher: Watcher) -> None:
+def _save(stage: Stage, optimizer: Optimizer, place: dict[str, Any], watcher: Watcher, memo: dict[str, Tensor]) -> None:
     tensors = optimizer.state() | {WATCHED + key: tensor for key, tensor in watcher.tensors.items()}
+    tensors |= {REMEMBERED + key: tensor for key, tensor in memo.items()}
     stage.save_checkpoint(tensors, place | {"watcher": watcher.state})
 
 
-def _resume(stage: Stage, optimizer: Optimizer, steps: int, state: dict[str, Any], watcher: Watcher) -> int:
+def _resume(
+    stage: Stage, optimizer: Optimizer, steps: int, state: dict[str, Any], watcher: Watcher, memo: dict[str, Tensor]
+) -> int:
     place: dict[str, Any] = {"step": 0, "logs": {}, "state": {}}
     if path := stage.machine.once(stage.checkpoints.find):
         tensors, place = checkpoints.read(path)
         optimizer.restore(tensors)
+        for key, tensor in memo.items():
+            tensor.copy_(tensors[REMEMBERED + key])
         idle = stage.machine.rank > 0 and is_sharded(optimizer.parameters[0])  # as `gathered` leaves them
         watched = {key.removeprefix(WATCHED): t for key, t in tensors.items() if key.startswith(WATCHED)}
         watcher.tensors |= {key: t.new_empty(0) if idle else t.clone() for key, t in watched.items()}

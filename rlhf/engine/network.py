@@ -83,22 +83,28 @@ class Network:
         """The weights that train."""
         return self._parameters
 
-    def micro_batches(self, items: Items) -> list[list[int]]:
-        """Indices of items to run together."""
-        inputs = [[passage.inputs for passage in item] for item in items]
-        return cut_evenly(inputs, self.budget.tokens(self.packed), self.packed, self.lanes)
+    def micro_batches(self, *kinds: Items) -> list[list[int]]:
+        """Indices of items to run together, counted through all the kinds. Two kinds never share a micro-batch."""
+        batches, start = [], 0
+        for items in filter(None, kinds):
+            inputs = [[passage.inputs for passage in item] for item in items]
+            own = cut_evenly(inputs, self.budget.tokens(self.packed), self.packed, self.lanes)
+            batches += [[start + at for at in batch] for batch in own]
+            start += len(items)
+        return batches
 
-    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
+    def over(self, work: Callable[[list[int]], Tensor], *kinds: Items) -> list[tuple[list[int], Tensor]]:
         """Each micro-batch with its `work`. Where that has a gradient, its first figure is a loss to learn from.
 
-        On a model that trains, every rank must call this alike, with any number of items.
+        On a model that trains, every rank must call this alike, with any number of items. All of a step's work
+        goes in one call, since a retry begins by clearing the gradients.
         """
         if self.shards:
-            return self._over_shards(self.shards, work, items)
-        return self.machine.together(lambda: self._over(work, items)) if self.trains else self._over(work, items)
+            return self._over_shards(self.shards, work, kinds)
+        return self.machine.together(lambda: self._over(work, kinds)) if self.trains else self._over(work, kinds)
 
-    def _over(self, work: Callable[[list[int]], Tensor], items: Items) -> list[tuple[list[int], Tensor]]:
-        batches = self.micro_batches(items)
+    def _over(self, work: Callable[[list[int]], Tensor], kinds: Sequence[Items]) -> list[tuple[list[int], Tensor]]:
+        batches, items = self.micro_batches(*kinds), [item for items in kinds for item in items]
         try:
             return list(zip(batches, backward(self.lanes, work, batches, self._parameters), strict=True))
         except RuntimeError as error:
@@ -109,13 +115,13 @@ class Network:
             parameter.grad = None
         largest = max(sum(len(passage.ids) for at in batch for passage in items[at]) for batch in batches)
         self.budget.shrink(min(largest, self.budget.tokens(self.packed)))
-        return self._over(work, items)
+        return self._over(work, kinds)
 
     def _over_shards(
-        self, shards: Shards, work: Callable[[list[int]], Tensor], items: Items
+        self, shards: Shards, work: Callable[[list[int]], Tensor], kinds: Sequence[Items]
     ) -> list[tuple[list[int], Tensor]]:
         """Each pass gathers weights from all ranks, so one with fewer makes idle passes that count for nothing."""
-        batches = self.micro_batches(items)
+        batches = self.micro_batches(*kinds)
         idle: list[list[int]] = [[]] * (self.machine.most(len(batches)) - len(batches))
 
         def run(batch: list[int]) -> Tensor:

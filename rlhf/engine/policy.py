@@ -67,6 +67,11 @@ class Policy(Network):
         """The same for each of any number of passages, without gradients."""
         return self.each(lambda batch: self.log_probs(batch, temperature, states=states), passages)
 
+    def likelihoods(self, passages: Sequence[Passage]) -> Tensor:
+        """[B]: the log-probability of each passage's reply."""
+        parts = self.log_probs(passages)[:, 0].split([len(passage.read) for passage in passages])
+        return torch.stack([part.sum() for part in parts])
+
     def packable(self) -> bool:
         """The packed pass reads the output layer's weight directly, so it must have no bias and no LoRA of its own."""
         head = self.core.get_output_embeddings()

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from rlhf.atomic import draft_of, flush, replacing
-from rlhf.engine.changes import LENGTHS, changes, why_not_extended
+from rlhf.engine.changes import changes, length_key, why_not_extended
 from rlhf.engine.checkpoints import Checkpoints
 from rlhf.engine.machine import Machine
 from rlhf.engine.trackers import Log, tracking
@@ -43,7 +43,7 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(strict(value), indent=2) + "\n")
 
@@ -87,7 +87,7 @@ class Stage(StoredStage):
         if path.exists() and self.settings().get("stage") != self.name:
             raise UserError(f"{self.folder} does not hold a {self.name} stage; choose another output.")
         if not path.exists() or not self.has_begun:
-            _write_json(path, {"format": FORMAT, "stage": self.name, **fingerprint})
+            write_json(path, {"format": FORMAT, "stage": self.name, **fingerprint})
         elif changed := changes(self.settings(), fingerprint):
             ways = f"`--from {self.name}` to the command to set this stage and the later ones aside and redo them."
             if not why_not_extended(self.name, self, fingerprint):
@@ -103,10 +103,11 @@ class Stage(StoredStage):
             if not (self.finished or self.checkpoints.paths):
                 for log in source.folder.glob("*.jsonl"):
                     shutil.copyfile(log, self.folder / log.name)
-                stored, length = source.settings(), LENGTHS[self.name]
+                stored = source.settings()
+                length = length_key(stored["config"])
                 # Its format goes on too, and with that its defaults.
                 origin = {"extends": {length: stored["config"][length]}, "format": stored["format"]}
-                _write_json(self.folder / "settings.json", self.settings() | origin)
+                write_json(self.folder / "settings.json", self.settings() | origin)
                 with replacing(self.checkpoints.newest) as draft:
                     shutil.copyfile(Checkpoints(source.folder).newest, draft)
 
@@ -172,6 +173,6 @@ class Stage(StoredStage):
             np.save(self.folder / "trained_on.npy", np.unique(trained_on))
             if self.checkpoints.newest.exists():  # which stays, for an extension
                 self.checkpoints.previous.unlink(missing_ok=True)
-            _write_json(self.folder / "summary.json", summary)
+            write_json(self.folder / "summary.json", summary)
 
         self._write(write)

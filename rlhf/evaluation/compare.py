@@ -2,134 +2,137 @@
 
 import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from rlhf.console import working
-from rlhf.data.encoding import Passage
+from rlhf.config import SharedConfig
 from rlhf.data.formats.base import FIRST, SECOND, TIE
 from rlhf.data.messages import prompt_key
-from rlhf.data.read import Data, read_prompts
-from rlhf.data.records import Candidates, Comparison, Prompt, Reply
+from rlhf.data.read import Data, read_prompt_rows
+from rlhf.data.records import Candidates, Comparison, Prompt, PromptRow, Reply
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
-from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import Sample
 from rlhf.errors import UserError
-from rlhf.evaluation.answers import measured, reply_text
 from rlhf.evaluation.compared import Compared, Standing, asking_in_words
 from rlhf.evaluation.config import CompareConfig, JudgeConfig
+from rlhf.evaluation.entrants import Entrant, entrants_of
 from rlhf.evaluation.intervals import mean_interval
 from rlhf.evaluation.judges import JudgeLike, judge_of
-from rlhf.evaluation.judges.base import Judge, Verdict
+from rlhf.evaluation.judges.base import Judge, Verdict, scores_by
 from rlhf.evaluation.lineup import Lineup
-from rlhf.evaluation.traits import Row, columns_of, means_of, with_traits
+from rlhf.evaluation.traits import Row, columns_of, means_of
 from rlhf.evaluation.wins import WinRate, win_rate
 from rlhf.models.folders import read_notes
 from rlhf.ratings.leaderboard import RatingConfig, rate
 from rlhf.ratings.votes import votes_in
 from rlhf.rewards.model import RewardModel
+from rlhf.rewards.sources import RewardLike, terms_of
+from rlhf.rewards.term import Term, probe, wanted_by
 from rlhf.stored import seen_by, stages_behind
 
 RANKS = {1.0: FIRST, 0.5: TIE, 0.0: SECOND}
 
 
 def compare(
-    models: Sequence[str | os.PathLike],
+    models: Sequence[str | os.PathLike] | Mapping[str, str | os.PathLike],
     prompts: Data,
     judge: JudgeLike,
     config: CompareConfig | None = None,
     judge_config: JudgeConfig | None = None,
+    *,
+    rewards: Sequence[RewardLike] = (),
 ) -> Compared:
-    """Every model answers the same prompts, and the judge decides between each two. The first is the baseline."""
+    """Every model answers the same prompts, and the judge decides between each two. The first is the baseline.
+
+    A mapping gives the models names. The sum of `rewards` is reported for each, and picks for `config.best_of`.
+    """
     if isinstance(models, str | os.PathLike) or not models:
         raise UserError("compare takes a list of models: Hub names or folders.")
-    config, tally = config or CompareConfig(), Tally()
-    lineup, asked = Lineup(models, config, config.chat), judge_of(judge, judge_config or JudgeConfig())
-    toxic = RewardModel(config.toxicity_model, label="toxic", reply_only=True) if config.toxicity else None
-    kept, ids = lineup.fitting(_held_out(prompts, lineup, asked, config, tally), tally)
+    config, tally, prompts = (
+        config or CompareConfig(),
+        Tally(),
+        list(prompts) if isinstance(prompts, Iterator) else prompts,
+    )
+    if config.best_of and not rewards:
+        raise UserError("best-of-n needs a reward to pick by: give --reward, or in Python `rewards`.")
+    lineup, asked = Lineup(models, config, config.chat), judge_of(judge, judge_config or JudgeConfig(), prompts)
+    measures = {"reward": terms_of(rewards, SharedConfig())}
+    if config.toxicity:
+        measures["toxicity"] = terms_of(
+            [RewardModel(config.toxicity_model, label="toxic", reply_only=True)], SharedConfig()
+        )
+    kept, ids = lineup.fitting(_held_out(prompts, lineup, asked, measures["reward"], config, tally), tally)
     asked.probe(kept[0])
+    probe(measures["reward"], kept[0].prompt, kept[0].columns)
 
     samples = config.samples or 1
-    asking = [prompt for prompt in kept for _ in range(samples)]
-    rows = _answers(lineup, asking, ids, samples)
+    asking = [row for row in kept for _ in range(samples)]
+    entrants = entrants_of(lineup, asking, ids, config.best_of, measures["reward"])
     gc.collect()  # the policies, before the judge loads
-    replies, pairs = [[row["reply"] for row in each] for each in rows], list(combinations(range(len(rows)), 2))
-    judged = dict(zip(pairs, asked.verdicts(asking, replies, pairs), strict=True))
+    pairs = list(combinations(range(len(entrants)), 2))
+    judged = dict(zip(pairs, asked.verdicts(asking, [each.replies for each in entrants], pairs), strict=True))
     verdicts = [
-        _record(prompt, tuple(Reply(replies[at][n], lineup.names[at]) for at in pair), each[n], asked.name)
-        for n, prompt in enumerate(asking)
+        _record(
+            row.prompt,
+            tuple(Reply(entrants[at].rows[n]["reply"], entrants[at].name) for at in pair),
+            each[n],
+            asked.name,
+        )
+        for n, row in enumerate(asking)
         for pair, each in judged.items()
     ]
     votes = list(votes_in(verdict for verdict in verdicts if isinstance(verdict, Comparison)))
     if pairs and not votes:
         raise UserError(f"the judge {asked.name} gave no verdict: {asking_in_words(asked.account())}")
 
-    standings = []
-    for at, name in enumerate(lineup.names):
-        wins = _wins(judged[0, at], replies[at], replies[0], asking) if at else None
-        figures = _traits(rows[at]) | _mean("score", asked.scores(at), asking)
-        if toxic:
-            with working(f"{name}: scoring toxicity"):
-                figures |= _mean("toxicity", np.array(toxic(asking, replies[at])), asking)
-        standings.append(Standing(name, wins, **figures))
+    standings = list(_standings(entrants, asking, asked, judged, measures))
     ratings = rate(votes, RatingConfig(seed=config.seed, largest_group=True)).ratings if votes else []
-    against = [name for at, name in enumerate(lineup.names) if asked.origin in lineup.notes[at].get("rewards", [])]
+    against = [each.name for each in entrants if set(asked.origins) & set(each.origins)]
     about = {"name": asked.name, "trained_against": against, **asked.account()}
     sampling = {"samples": samples, "temperature": lineup.temperature, "max_new_tokens": lineup.max_new_tokens}
     return Compared(standings, ratings, verdicts, about, sampling, tally, _unchecked(lineup, asked))
 
 
-def _held_out(data: Data, lineup: Lineup, judge: Judge, config: CompareConfig, tally: Tally) -> list[Prompt]:
-    seen = {key for each in (*lineup.folders, judge.folder) if each and config.held_out for key in seen_by(each)}
-    prompts: dict[Any, Prompt] = {}
-    for prompt in read_prompts(data, tally, chat=lineup.chat):
-        if split_key(prompt) in seen:
+def _held_out(
+    data: Data, lineup: Lineup, judge: Judge, rewards: Sequence[Term], config: CompareConfig, tally: Tally
+) -> list[PromptRow]:
+    folders = [*lineup.folders, *judge.folders, *(model.name for term in rewards for model in term.models)]
+    seen = {key for folder in folders if config.held_out for key in seen_by(folder)}
+    rows: dict[Any, PromptRow] = {}
+    for row in read_prompt_rows(data, tally, chat=lineup.chat, wanted=judge.wanted | wanted_by(rewards)):
+        if split_key(row.prompt) in seen:
             tally.drop("a model or the judge was trained on it")
-        elif prompts.setdefault(prompt_key(prompt), prompt) is not prompt:
+        elif rows.setdefault(prompt_key(row.prompt), row) is not row:
             tally.drop("repeated prompt")
-    if not prompts:
+    if not rows:
         raise UserError(f"no prompt is held out: {tally}. Give other prompts, or use these with `--held-out false`.")
-    if len(prompts) > config.limit:
-        tally.drop("past --limit", count=len(prompts) - config.limit)
-    return sorted(prompts.values(), key=split_key)[: config.limit]
+    if len(rows) > config.limit:
+        tally.drop("past --limit", count=len(rows) - config.limit)
+    return sorted(rows.values(), key=lambda row: split_key(row.prompt))[: config.limit]
 
 
 def _unchecked(lineup: Lineup, judge: Judge) -> list[str]:
-    models = zip([*lineup.names, judge.name], [*lineup.folders, judge.folder], strict=True)
-    return [name for name, folder in models if folder and read_notes(folder) and not stages_behind(folder)]
+    models = [*zip(lineup.names, lineup.folders, strict=True), *((judge.name, folder) for folder in judge.folders)]
+    return list(dict.fromkeys(name for name, folder in models if read_notes(folder) and not stages_behind(folder)))
 
 
-def _answers(
-    lineup: Lineup, prompts: Sequence[Prompt], ids: Sequence[Sequence[list[int]]], samples: int
-) -> list[list[Row]]:
-    """Each model's rows. Different models draw independently; a model that is named twice gives the same replies."""
-    chat, rows = not isinstance(prompts[0], str), []
-    first = lineup.load(0, chat)
-    for at, name in enumerate(lineup.names):
-        drawn = lineup.draw(at, lineup.load(at, chat) if at else first, ids[at], samples, lineup.first_twin(at))
-        gc.collect()
-        same = lineup.encoders[at].tokenizer.get_vocab() == first.encoder.tokenizer.get_vocab()
-        passages = [
-            Passage.of_reply(ids[0][n // samples], each.passage.targets.tolist())
-            if same
-            else _retold(first, prompts[n], ids[0][n // samples], each)
-            for n, each in enumerate(drawn)
-        ]
-        with working(f"{name}: measuring the replies under {lineup.names[0]}"):
-            kl_at = lineup.temperature if same and at else None
-            rows.append(with_traits(measured(prompts, drawn, first, passages, kl_at=kl_at, loss=True)))
-    return rows
-
-
-def _retold(reader: Policy, prompt: Prompt, ids: list[int], drawn: Sample) -> Passage:
-    """A reply from a model with another tokenizer, in the reader's tokens."""
-    *words, end = reader.encoder.turn(prompt, reply_text(prompt, drawn)).targets.tolist()
-    tokens = [*words, end] if drawn.finished or not words else words
-    return Passage.of_reply(ids, tokens[: reader.encoder.max_length - len(ids)])
+def _standings(
+    entrants: Sequence[Entrant],
+    asking: Sequence[PromptRow],
+    judge: Judge,
+    judged: Mapping[tuple[int, int], Sequence[Verdict]],
+    measures: Mapping[str, Sequence[Term]],
+) -> Iterator[Standing]:
+    prompts, replies = [row.prompt for row in asking], [each.replies for each in entrants]
+    scores = {name: np.array(scores_by(terms, asking, replies, name)) for name, terms in measures.items() if terms}
+    for at, entrant in enumerate(entrants):
+        figures = _traits(entrant.rows) | _mean("score", judge.scores(at), prompts)
+        for name, each in scores.items():
+            figures |= _mean(name, each[at], prompts)
+        yield Standing(entrant.name, _wins(judged[0, at], replies[at], replies[0], prompts) if at else None, **figures)
 
 
 def _record(prompt: Prompt, replies: tuple[Reply, ...], verdict: Verdict, judge: str) -> Comparison | Candidates:

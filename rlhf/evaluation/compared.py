@@ -22,10 +22,13 @@ class Standing:
     repetition: float
     diversity: float
     perplexity: float
-    kl: float | None = None  # None for the first model, and for one with another tokenizer
+    kl: float | None = None  # None for the first model, and under another tokenizer; a bound for best-of-n
     score: float | None = None  # the judge's mean, if it gives scores
     score_low: float | None = None
     score_high: float | None = None
+    reward: float | None = None  # the mean, if a reward was given
+    reward_low: float | None = None
+    reward_high: float | None = None
     toxicity: float | None = None
     toxicity_low: float | None = None
     toxicity_high: float | None = None

@@ -1,10 +1,16 @@
 """The settings of the commands that use trained models. No torch is needed to read them."""
 
 import math
+import os
 from dataclasses import dataclass
 
 from rlhf.checks import check_types, check_within
 from rlhf.errors import UserError
+
+
+def names_function(name: str) -> bool:
+    """Whether a judge or reward that was given as text is FILE.py:NAME or MODULE:NAME, and not a model."""
+    return ":" in name and not os.path.exists(name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,18 +61,21 @@ class CompareConfig(SampleConfig):
     Args:
         held_out: Leave out the prompts that a model or the judge is known to have been trained on.
         limit: Most prompts to use. They are chosen by hash, so the file's order does not matter.
+        best_of: Also compare the first model's best of this many replies, by the reward.
         toxicity: Also report how toxic the replies are.
         toxicity_model: The classifier for that, which needs a label named toxic.
     """
 
     held_out: bool = True
     limit: int = 500
+    best_of: int | None = None
     toxicity: bool = False
     toxicity_model: str = "unitary/toxic-bert"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_within(self, "limit", 1)
+        check_within(self, "best_of", 2)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from rlhf.data.encoding import Passage
-from rlhf.data.records import Prompt
+from rlhf.data.encoding import EncodedPrompt, Passage
 from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import text_after
 from rlhf.evaluation.traits import Row
@@ -18,7 +17,7 @@ TOKENS, LIKELIEST = 256, 4
 def departures(
     policy: Policy,
     reference: Policy,
-    prompts: Sequence[tuple[Prompt, list[int]]],
+    prompts: Sequence[EncodedPrompt],
     rows: Sequence[Row],
     temperature: float,
 ) -> list[Row]:
@@ -26,9 +25,9 @@ def departures(
     farthest = sorted(range(TYPICAL, len(rows)), key=lambda at: -rows[at]["kl"])[:FARTHEST]
     return [
         {
-            "prompt": prompts[at][0],
+            "prompt": prompts[at].prompt,
             "kl": rows[at]["kl"],
-            "tokens": _tokens(policy, reference, prompts[at][1], rows[at]["tokens"][:TOKENS], temperature),
+            "tokens": _tokens(policy, reference, prompts[at].ids, rows[at]["tokens"][:TOKENS], temperature),
         }
         for at in [*range(len(rows))[:TYPICAL], *farthest]
     ]

@@ -3,16 +3,18 @@
 A sign needs a change that is both large and beyond chance, so that a noisy healthy run shows none.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rlhf.config import Guard
 from rlhf.evaluation.intervals import mean_interval
-from rlhf.evaluation.traits import Columns, means_of
+from rlhf.evaluation.traits import MEMBER, Columns, Row, columns_of, means_of
 
 LEVEL = 0.998  # strict, because a run is tested for several signs at each of many checks
 KL_A_REPLY, KL_A_TOKEN = 15.0, 0.6
+SHARE_OF_GAIN = 0.5  # members whose scales merely differ part by far less of what they all gain
 
 
 def clear_change(now: Columns, then: Columns, name: str, level: float = LEVEL) -> int:
@@ -26,7 +28,7 @@ def symptoms(now: Columns, start: Columns, peak: Columns, limits: Guard, kl_targ
     """Each sign in words, under the name of its limit. `peak` is the healthy check that the judge liked best."""
     signs = _large_changes(means_of(now), means_of(start), limits, kl_target)
     found = {limit: words for limit, column, words in signs if clear_change(now, start, column)}
-    reward_rose = np.mean(now["reward"]) > np.mean(peak["reward"])
+    reward_rose = "reward" in now and np.mean(now["reward"]) > np.mean(peak["reward"])
     if limits.heed_judge and "judge" in now and reward_rose and clear_change(now, peak, "judge") < 0:
         found["heed_judge"] = (
             f"the reward and the judge have parted (the reward rose from {np.mean(peak['reward']):.2f} to "
@@ -34,6 +36,24 @@ def symptoms(now: Columns, start: Columns, peak: Columns, limits: Guard, kl_targ
             f"{np.mean(now['judge']):.2f})"
         )
     return found
+
+
+def symptoms_after(rows: Sequence[Row]) -> list[str]:
+    """The same signs, at their default limits, in rows of replies before and after training."""
+    if not rows:
+        return []
+    start, now = (columns_of([{"kl": 0.0} | row[side] for row in rows]) for side in ("before", "after"))
+    return list(symptoms(now, start, start, Guard(), None).values())
+
+
+def with_disagreement(now: dict[str, list[float]], start: Columns) -> dict[str, list[float]]:
+    """Adds the deviation among an ensemble's members, each less its mean at the start, so that no offset counts."""
+    ensembles = defaultdict(list)
+    for name in now:
+        if name.startswith(MEMBER):
+            ensembles[name.rpartition("/")[0]].append(np.array(now[name]) - np.mean(start[name]))
+    deviations = [np.std(members, axis=0) for members in ensembles.values()]
+    return now | ({"disagreement": np.sum(deviations, axis=0).tolist()} if deviations else {})
 
 
 def _large_changes(
@@ -58,3 +78,10 @@ def _large_changes(
         yield "max_empty", "empty", f"replies are going empty (their share rose {change('empty')})"
     if now["diversity"] < limits.min_diversity * start["diversity"]:
         yield "min_diversity", "diversity", f"replies have become alike (diversity fell {change('diversity')})"
+    if "disagreement" in now:
+        most = max(
+            limits.max_disagreement * start["disagreement"], SHARE_OF_GAIN * abs(now["reward"] - start["reward"])
+        )
+        if now["disagreement"] > most:
+            words = f"the ensemble's models have parted (their disagreement rose {change('disagreement', '.2f')})"
+            yield "max_disagreement", "disagreement", words

@@ -6,61 +6,78 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.config import PPOConfig
+from rlhf.console import working
+from rlhf.data.encoding import EncodedPrompt
 from rlhf.data.messages import prompt_key
-from rlhf.data.records import Prompt
 from rlhf.data.splits import split_key
 from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import Stream, sample
+from rlhf.engine.stage import Stage
 from rlhf.evaluation.answers import measured
+from rlhf.evaluation.departures import departures
 from rlhf.evaluation.intervals import credit, mean_interval
-from rlhf.evaluation.traits import Row, columns_of, means_of, with_traits
+from rlhf.evaluation.traits import MEMBER, Row, columns_of, means_of, with_traits
 from rlhf.evaluation.wins import win_rate
-from rlhf.rewards.weighted import Term, weighted_sum
+from rlhf.rewards.term import Term, weighted_sum
 
 SIDES = ("before", "after")
+EXAMPLES_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Examiner:
     reference: Policy
-    terms: Sequence[Term]
+    terms: Sequence[Term]  # the training reward, if there is one
     judge: Term | None
-    config: PPOConfig
+    seed: int
+    max_new_tokens: int
+    temperature: float
 
     def answers(
-        self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]], key: Sequence[int], *, loss: bool = False
+        self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], *, loss: bool = False
     ) -> list[Row]:
         """A row for each prompt, on every rank. The same `key` gives a prompt the same luck."""
         with policy.whole():
             rows = policy.machine.gather(policy.machine.together(lambda: self._share(policy, prompts, key, loss)))
-        return with_traits(rows, len({prompt_key(prompt) for prompt, _ in prompts}))
+        return with_traits(rows, len({prompt_key(each.prompt) for each in prompts}))
 
-    def _share(
-        self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]], key: Sequence[int], loss: bool
-    ) -> list[Row]:
-        config, places = self.config, policy.machine.share(range(len(prompts)))
-        texts, ids = [prompts[at][0] for at in places], [prompts[at][1] for at in places]
-        keys = [(config.seed, *key, at) for at in places]
-        drawn = sample(policy, ids, keys, 1, config.max_new_tokens, config.temperature)
-        kl_at = None if policy is self.reference else config.temperature
+    def _share(self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], loss: bool) -> list[Row]:
+        places = policy.machine.share(range(len(prompts)))
+        mine, keys = [prompts[at] for at in places], [(self.seed, *key, at) for at in places]
+        drawn = sample(policy, [each.ids for each in mine], keys, 1, self.max_new_tokens, self.temperature)
+        texts, kl_at = [each.prompt for each in mine], None if policy is self.reference else self.temperature
         rows = measured(texts, drawn, self.reference, [each.passage for each in drawn], kl_at=kl_at, loss=loss)
-        replies = [row["reply"] for row in rows]
-        scores = {"reward": weighted_sum(self.terms, texts, replies)}
-        if self.judge:
-            scores["judge"] = weighted_sum([self.judge], texts, replies)
+        scores = self._scores(mine, [row["reply"] for row in rows])
         return [row | {name: float(each[at]) for name, each in scores.items()} for at, row in enumerate(rows)]
 
-    def before_and_after(self, policy: Policy, prompts: Sequence[tuple[Prompt, list[int]]]) -> list[Row]:
-        """For each prompt, the reference's reply and the policy's, drawn independently."""
-        models = enumerate((self.reference, policy))
-        sides = [self.answers(model, prompts, (Stream.VERDICT, side), loss=True) for side, model in models]
-        return [{"prompt": p, "before": a, "after": b} for (p, _), a, b in zip(prompts, *sides, strict=True)]
+    def _scores(self, prompts: Sequence[EncodedPrompt], replies: list[str]) -> dict[str, np.ndarray]:
+        given = [each.prompt for each in prompts], replies, [each.columns for each in prompts]
+        scores: dict[str, Any] = {}
+        for term in self.terms:
+            own, members = term.with_members(*given)
+            scores["reward"] = scores.get("reward", 0) + term.weight * own
+            scores |= {f"{MEMBER}{term.name}/{n}": term.weight * each for n, each in enumerate(members, 1)}
+        return scores | ({"judge": weighted_sum([self.judge], *given)} if self.judge else {})
+
+    def verdict(self, policy: Policy, prompts: Sequence[EncodedPrompt], stage: Stage) -> list[Row]:
+        """For each prompt, the reference's reply and the policy's, drawn independently. The stage keeps them."""
+        with working(f"{stage.name}: answering held-out prompts"), policy.whole():
+            before, after = (
+                self.answers(model, prompts, (Stream.VERDICT, side), loss=True)
+                for side, model in enumerate((self.reference, policy))
+            )
+            tokens = departures(policy, self.reference, prompts, after, self.temperature)
+        for row in (*before, *after):
+            del row["tokens"]
+        rows = [{"prompt": p.prompt, "before": a, "after": b} for p, a, b in zip(prompts, before, after, strict=True)]
+        stage.append("held_out.jsonl", rows)
+        stage.append("departures.jsonl", tokens)
+        return rows
 
 
 def figures(rows: Sequence[Row]) -> dict[str, Any]:
-    """The verdict's figures from `before_and_after`."""
-    result: dict[str, Any] = {"prompts": len(rows)}
+    """The verdict's figures from the rows of `Examiner.verdict`."""
+    result: dict[str, Any] = {"prompts": len(rows), "examples": rows[:EXAMPLES_SHOWN]}
     if not rows:
         return result
     keys = [split_key(row["prompt"]) for row in rows]
@@ -72,6 +89,6 @@ def figures(rows: Sequence[Row]) -> dict[str, Any]:
         if score in after:
             wins = win_rate(credit(np.subtract(after[score], before[score])).tolist(), ours, theirs, keys)
             result |= {prefix + name: figure for name, figure in asdict(wins).items() if name != "pairs"}
-    if len(set(keys)) > 1:
+    if "reward" in after and len(set(keys)) > 1:
         _, result["gain_low"], result["gain_high"] = mean_interval(np.subtract(after["reward"], before["reward"]), keys)
     return result

@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from rlhf.config import SharedConfig
 from rlhf.console import progress
-from rlhf.data.records import Prompt
+from rlhf.data.records import PromptRow
 from rlhf.data.tally import Tally
 from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
@@ -26,8 +26,14 @@ REPLY_TOKENS = 256
 class Lineup:
     """Making one checks the models. Their weights load one at a time, when asked for."""
 
-    def __init__(self, models: Sequence[str | os.PathLike], config: ReplyConfig, chat: bool | None = None) -> None:
-        self.folders, self.names, self.seed = [resolve(model) for model in models], short_names(models), config.seed
+    def __init__(
+        self,
+        models: Sequence[str | os.PathLike] | Mapping[str, str | os.PathLike],
+        config: ReplyConfig,
+        chat: bool | None = None,
+    ) -> None:
+        named = models if isinstance(models, Mapping) else dict(zip(short_names(models), models, strict=True))
+        self.folders, self.names, self.seed = [resolve(model) for model in named.values()], list(named), config.seed
         for folder in self.folders:
             check_weights(folder)
             check_writes(folder)
@@ -46,12 +52,12 @@ class Lineup:
     def load(self, number: int, chat: bool) -> Policy:
         return Policy(self.folders[number], self.encoders[number], self.machine, SharedConfig(chat=chat), train=False)
 
-    def fitting(self, prompts: Sequence[Prompt], tally: Tally) -> tuple[list[Prompt], list[Sequence[list[int]]]]:
+    def fitting(self, prompts: Sequence[PromptRow], tally: Tally) -> tuple[list[PromptRow], list[Sequence[list[int]]]]:
         """The prompts that fit every model, and each model's ids for them."""
         kept, ids = [], []
         for prompt in prompts:
             rows, shortened = zip(
-                *(each.fit_prompt(prompt, self.max_new_tokens) for each in self.encoders), strict=True
+                *(each.fit_prompt(prompt.prompt, self.max_new_tokens) for each in self.encoders), strict=True
             )
             if None in rows:
                 tally.drop("no room for --max-new-tokens within --max-length")

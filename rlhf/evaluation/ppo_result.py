@@ -1,57 +1,20 @@
-"""What a PPO run achieved, in figures and in words."""
+"""What a PPO run achieved, and what its guard did."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from rlhf.data.records import Prompt
-from rlhf.evaluation.results import Result, share_range
-
-SHOWN_CHARACTERS = 300
-LENGTH_CHANGE = 2  # times, either way, that the verdict remarks on
+from rlhf.evaluation.policy_result import PolicyResult
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOResult(Result):
-    """The policy (after) against the reference (before) on test prompts, with 95% intervals; None if there are none."""
+class PPOResult(PolicyResult):
+    title = "PPO"
 
-    prompts: int
-    win_rate: float | None = None  # by the training reward; equal rewards count a half
-    low: float | None = None
-    high: float | None = None
-    controlled_win_rate: float | None = None  # as if the replies were equally long
-    controlled_low: float | None = None
-    controlled_high: float | None = None
-    judge_win_rate: float | None = None
-    judge_low: float | None = None
-    judge_high: float | None = None
-    judge_controlled_win_rate: float | None = None
-    judge_controlled_low: float | None = None
-    judge_controlled_high: float | None = None
-    reward_before: float | None = None
-    reward_after: float | None = None
-    gain_low: float | None = None  # of the mean reward, paired by prompt
-    gain_high: float | None = None
-    kl: float | None = None  # nats a reply
-    length_before: float | None = None  # tokens
-    length_after: float | None = None
-    finished_before: float | None = None  # share of replies that stopped in time
-    finished_after: float | None = None
-    diversity_before: float | None = None  # share of token pairs that are distinct
-    diversity_after: float | None = None
-    perplexity_before: float | None = None  # under the reference
-    perplexity_after: float | None = None
+    pretrain_perplexity_before: float | None = None  # on the held-out part of pretrain_data
+    pretrain_perplexity_after: float | None = None
     guard: dict[str, Any] | None = None  # iterations, planned, stopped, ill_since, symptoms, kept, gained
     cautions: list[str] = field(default_factory=list)
-    examples: list[dict[str, Any]] = field(default_factory=list)  # the first rows of held_out.jsonl
-
-    @property
-    def verdict(self) -> Literal["better", "worse", "unclear"]:
-        """By the judge, if there is one; else by the training reward."""
-        low, high = (self.low, self.high) if self.judge_low is None else (self.judge_low, self.judge_high)
-        if low is None or high is None or self.unchanged:
-            return "unclear"
-        return "better" if low > 0.5 else "worse" if high < 0.5 else "unclear"
 
     @property
     def unchanged(self) -> bool:
@@ -62,6 +25,9 @@ class PPOResult(Result):
         lines = [self._headline()]
         if self.prompts and not self.unchanged:
             lines += [*self._wins(), *self._costs()]
+        if self.pretrain_perplexity_after is not None and not self.unchanged:
+            before, after = self.pretrain_perplexity_before, self.pretrain_perplexity_after
+            lines.append(f"Perplexity on held-out pretrain_data went from {before:.1f} to {after:.1f}.")
         return [*lines, *self._guarding(), *self.cautions]
 
     def _headline(self) -> str:
@@ -69,31 +35,8 @@ class PPOResult(Result):
             return "No healthy checkpoint beat the starting model, so the stage's model is that model, unchanged."
         if not self.prompts:
             return "No prompt was held out, so there is no verdict. Add prompts or set eval_data."
-        words = "not clearly better" if self.verdict == "unclear" else self.verdict
-        by = "its training reward" if self.judge_win_rate is None else "the judge"
         then = " It is an early checkpoint of a run that then went wrong." * bool(self.guard and self.guard["symptoms"])
-        return f"By {by}, the policy is {words} than the reference, on {self.prompts:,} held-out prompts.{then}"
-
-    def _wins(self) -> Iterator[str]:
-        for prefix, by in (("judge_", "the judge"), ("", "its training reward")):
-            plain, controlled = (
-                [getattr(self, f"{prefix}{kind}{name}") for name in ("win_rate", "low", "high")]
-                for kind in ("", "controlled_")
-            )
-            if plain[0] is not None:
-                yield f"By {by} it wins {share_range(*plain)}{_at_equal_length(plain[1], *controlled)}."
-
-    def _costs(self) -> Iterator[str]:
-        yield f"The reward went from {self.reward_before:.2f} to {self.reward_after:.2f}, at a KL of {self.kl:.1f}."
-        changes = [f"Length went from {self.length_before:.0f} to {self.length_after:.0f} tokens"]
-        changes.append(f"replies that stop in time from {self.finished_before:.0%} to {self.finished_after:.0%}")
-        if self.diversity_after is not None:
-            changes.append(f"diversity from {self.diversity_before:.0%} to {self.diversity_after:.0%}")
-            changes.append(f"perplexity from {self.perplexity_before:.1f} to {self.perplexity_after:.1f}")
-        yield "; ".join(changes) + "."
-        lengths = [self.length_before or 1, self.length_after or 1]
-        if max(lengths) > LENGTH_CHANGE * min(lengths):
-            yield "So large a change of length often means that the reward is being exploited: read the replies."
+        return super()._headline() + then
 
     def _guarding(self) -> Iterator[str]:
         if not (guard := self.guard):
@@ -113,23 +56,3 @@ class PPOResult(Result):
                 "What helps: a reward that does not pay for this, a higher kl.coefficient or a lower learning_rate. "
                 f"If the change is what you want, set {', '.join(f'ppo.guard.{limit}' for limit in symptoms)}."
             )
-
-    def examples_shown(self) -> list[str]:
-        lines = []
-        for row in self.examples:
-            lines += ["", f"  Held out: {_line(row['prompt'])}"]
-            lines += [f"  {side.title():>8}: {_line(row[side]['reply'])}" for side in ("before", "after")]
-        return [*lines, ""] if lines and not self.unchanged else []
-
-
-def _at_equal_length(plain_low: float, share: float | None, low: float, high: float) -> str:
-    if share is None:
-        return "; that cannot be told apart from a change of length" * (plain_low > 0.5)
-    return f", and {share_range(share, low, high)} at equal length" + ", so length explains the win" * (
-        plain_low > 0.5 > high
-    )
-
-
-def _line(text: Prompt) -> str:
-    words = " ".join((text if isinstance(text, str) else text[-1]["content"]).split())
-    return words if len(words) <= SHOWN_CHARACTERS else words[:SHOWN_CHARACTERS] + "..."

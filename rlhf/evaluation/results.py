@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from rlhf.stored import StoredStage
 
@@ -12,6 +12,7 @@ from rlhf.stored import StoredStage
 class Result:
     """A finished stage. All but `model` is also in its summary.json."""
 
+    title: ClassVar[str]
     model: Path
     seconds: float
     data: dict[str, Any]  # rows read, kept, dropped and shortened, and each split's size
@@ -33,6 +34,8 @@ class Result:
 class SFTResult(Result):
     """Loss is in nats for each held-out assistant token. The figures are None if no row was held out."""
 
+    title = "Supervised fine-tuning"
+
     rows: int = 0
     loss: float | None = None
     perplexity: float | None = None
@@ -51,6 +54,8 @@ class SFTResult(Result):
 @dataclass(frozen=True, kw_only=True)
 class RewardResult(Result):
     """Figures on the test pairs that have a winner, with 95% intervals; None if there are no such pairs."""
+
+    title = "Reward model"
 
     pairs: int
     accuracy: float | None = None

@@ -1,24 +1,59 @@
-"""Replies from several models to the same prompts, for people or a model to judge."""
+"""Replies from several models to the same prompts: all of them to judge, or the best of them to imitate."""
 
 import gc
 from collections.abc import Sequence
 
-from rlhf.data.read import Data, read_prompts
-from rlhf.data.records import Candidates, Reply
+from rlhf.config import SharedConfig
+from rlhf.data.read import Data, read_prompt_rows
+from rlhf.data.records import Candidates, Demonstration, PromptRow, Reply
 from rlhf.data.tally import Tally
+from rlhf.engine.sampler import Sample
 from rlhf.evaluation.answers import reply_text
+from rlhf.evaluation.best_of import best_of
 from rlhf.evaluation.config import SampleConfig
 from rlhf.evaluation.lineup import Lineup
+from rlhf.rewards.sources import RewardLike, terms_of
+from rlhf.rewards.term import probe, wanted_by
 
 
 def sample_candidates(models: Sequence[str], data: Data, config: SampleConfig, tally: Tally) -> list[Candidates]:
     """Every model answers every prompt that fits them all."""
     lineup, samples = Lineup(models, config, config.chat), config.samples or (2 if len(models) == 1 else 1)
-    prompts, ids = lineup.fitting(list(read_prompts(data, tally, chat=lineup.chat)), tally)
-    replies: list[list[Reply]] = [[] for _ in prompts]
-    for number, name in enumerate(lineup.names):
-        drawn = lineup.draw(number, lineup.load(number, not isinstance(prompts[0], str)), ids[number], samples, number)
-        for at, each in enumerate(drawn):
-            replies[at // samples].append(Reply(reply_text(prompts[at // samples], each), name))
-        gc.collect()  # this model, before the next one loads
-    return [Candidates(prompt, tuple(each)) for prompt, each in zip(prompts, replies, strict=True)]
+    rows, ids = lineup.fitting(list(read_prompt_rows(data, tally, chat=lineup.chat)), tally)
+    names = [name for name in lineup.names for _ in range(samples)]
+    return [
+        Candidates(
+            row.prompt, tuple(Reply(reply_text(row.prompt, each), n) for each, n in zip(own, names, strict=True))
+        )
+        for row, own in zip(rows, _drawn(lineup, rows, ids, samples), strict=True)
+    ]
+
+
+def sample_best(
+    models: Sequence[str], data: Data, count: int, rewards: Sequence[RewardLike], config: SampleConfig, tally: Tally
+) -> list[Demonstration]:
+    """For each prompt, the best of `count` replies from each model."""
+    lineup, terms = Lineup(models, config, config.chat), terms_of(rewards, SharedConfig())
+    rows, ids = lineup.fitting(list(read_prompt_rows(data, tally, chat=lineup.chat, wanted=wanted_by(terms))), tally)
+    probe(terms, rows[0].prompt, rows[0].columns)
+    drawn, best = _drawn(lineup, rows, ids, count), []
+    for row, own, n in zip(rows, drawn, best_of(rows, drawn, terms), strict=True):
+        if (text := reply_text(row.prompt, own[n])).strip():
+            best.append(Demonstration(row.prompt, text, cut_off=not own[n].finished))
+        else:
+            tally.drop("every reply was empty")
+    return best
+
+
+def _drawn(
+    lineup: Lineup, rows: Sequence[PromptRow], ids: Sequence[Sequence[list[int]]], samples: int
+) -> list[list[Sample]]:
+    """Each prompt's replies, model after model."""
+    drawn: list[list[Sample]] = [[] for _ in rows]
+    for number in range(len(lineup.names)):
+        policy = lineup.load(number, not isinstance(rows[0].prompt, str))
+        for at, each in enumerate(lineup.draw(number, policy, ids[number], samples, number)):
+            drawn[at // samples].append(each)
+        del policy
+        gc.collect()  # before the next one loads
+    return drawn

@@ -10,6 +10,7 @@ import numpy as np
 
 Row: TypeAlias = dict[str, Any]
 Columns: TypeAlias = Mapping[str, Sequence[float]]
+MEMBER = "member/"  # then an ensemble's name and a number: the column of one of its models
 
 
 def repetition(tokens: Sequence[int]) -> float:

@@ -7,15 +7,15 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rlhf.engine.stage import digest
-from rlhf.evaluation.stages import RESULTS, TITLES
+from rlhf.evaluation.stages import RESULTS, title_of
 from rlhf.models.folders import base_of, identity, read_notes
 from rlhf.models.tokenizers import load_tokenizer
+from rlhf.rewards.model import origin_of
 from rlhf.stored import StoredStage, stages_behind
 
 FOLDER_DIGEST = "[0-9a-f]{16}"
 SETTINGS = {"seed", "lora", "learning_rate", "epochs", "batch_size", "iterations", "prompts_per_iteration"}
-SETTINGS |= {"samples_per_prompt", "max_new_tokens", "temperature", "kl", "critic"}
+SETTINGS |= {"samples_per_prompt", "max_new_tokens", "temperature", "kl", "critic", "estimator", "beta"}
 
 
 def _ancestry(name: str) -> dict[str, StoredStage]:
@@ -26,9 +26,7 @@ def _ancestry(name: str) -> dict[str, StoredStage]:
     return {
         kind: stage
         for kind, stage in stages.items()
-        if stage.model == Path(name)
-        or identity(str(stage.model)) in starts
-        or digest([identity(str(stage.model))]) in rewards
+        if stage.model == Path(name) or identity(str(stage.model)) in starts or origin_of(str(stage.model)) in rewards
     }
 
 
@@ -46,7 +44,7 @@ def model_card(name: str, notes: dict[str, Any], exported: Any) -> str:
     } | ({"base_model": base} if base else {})
     described = [
         {
-            "title": TITLES[stage],
+            "title": title_of(stored),
             "result": RESULTS[stage].of(stored),
             "settings": yaml.safe_dump(
                 {

@@ -16,7 +16,6 @@ from rlhf.errors import UserError
 from rlhf.models.folders import ADAPTER_NOTES, read_notes
 from rlhf.models.loading import Placement, load_classifier
 from rlhf.rewards.model import RewardModel
-from rlhf.rewards.weighted import Term
 
 # A decoder's score was trained at the token before a closing end token, so the template stops there.
 WITHOUT_END = "{% set text %}TEMPLATE{% endset %}{{ text.removesuffix(eos_token) }}"
@@ -57,7 +56,7 @@ class RewardExport:
         model.to(dtype).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         notes = {key: value for key, value in trained.notes.items() if key not in ADAPTER_NOTES}
-        return notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": Term("", trained).origin}
+        return notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": trained.origin}
 
     def exported_outputs(self, folder: Path) -> Tensor:
         """From plain transformers, in one padded batch."""

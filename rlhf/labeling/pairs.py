@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import TypeAlias
 
+import numpy as np
+
 from rlhf.console import progress
 from rlhf.data.records import Candidates, Message, Prompt, Reply
 from rlhf.data.tally import Tally
@@ -69,8 +71,19 @@ def make_pairs(candidates: Iterable[Candidates], seed: int, tally: Tally | None 
     return sorted(shuffled, key=lambda pair: rounds[pair.id])
 
 
-def least_sure_first(pairs: Sequence[Pair], reward: Reward) -> list[Pair]:
-    """The pairs whose chance of winning is nearest a half come first: those whose scores are closest."""
+def least_sure_first(pairs: Sequence[Pair], *rewards: Reward) -> list[Pair]:
+    """One model is least sure where its scores are closest.
+
+    Several are where their chances of a win differ most. A pair that they all call even may well be a tie, and
+    a vote on it teaches little.
+    """
+    leads = np.array([_leads(pairs, reward) for reward in rewards])  # [models, pairs]
+    sureness = np.abs(leads[0]) if len(rewards) == 1 else -np.tanh(leads / 2).std(0)
+    return [pairs[at] for at in np.argsort(sureness, kind="stable")]
+
+
+def _leads(pairs: Sequence[Pair], reward: Reward) -> list[float]:
+    """Each pair's first score less its second."""
     prompts = {(pair.prompt_id, reply.text): pair.prompt for pair in pairs for reply in pair.replies}
     keys = sorted(prompts)  # a prompt's replies side by side, so that the model can share its work on the prompt
     batches = [keys[start : start + REPLIES_A_CALL] for start in range(0, len(keys), REPLIES_A_CALL)]
@@ -82,12 +95,7 @@ def least_sure_first(pairs: Sequence[Pair], reward: Reward) -> list[Pair]:
                 raise UserError("the reward model gave a score that is not finite. Try another, or omit --reward.")
             scores.update(zip(batch, values, strict=True))
             advance("")
-
-    def gap(pair: Pair) -> float:
-        first, second = (scores[pair.prompt_id, reply.text] for reply in pair.replies)
-        return abs(first - second)
-
-    return sorted(pairs, key=gap)
+    return [scores[p.prompt_id, p.replies[0].text] - scores[p.prompt_id, p.replies[1].text] for p in pairs]
 
 
 def first_of_each_prompt(pairs: Sequence[Pair], count: int) -> list[Pair]:

@@ -10,9 +10,9 @@ KL_GAIN = 0.5  # five times Ziegler's, so that the controller acts within a run 
 MAX_LOG_RATIO = 20.0
 
 
-def token_rewards(scores: Tensor, log_ratios: Tensor, mask: Tensor, kl_coefficient: float) -> Tensor:
-    """Each token pays for leaving the reference, and the last one earns the reply's score."""
-    return at_the_end(torch.where(mask, -kl_coefficient * log_ratios, 0.0), scores, mask)
+def kl_costs(log_ratios: Tensor, mask: Tensor, coefficient: float) -> Tensor:
+    """What each token pays for leaving the reference."""
+    return torch.where(mask, coefficient * log_ratios, 0.0)
 
 
 def at_the_end(rewards: Tensor, scores: Tensor, mask: Tensor) -> Tensor:

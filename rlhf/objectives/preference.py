@@ -40,5 +40,16 @@ def merged(wins: Iterable[Win]) -> list[Win]:
 
 def preference_loss(scores: Tensor, wins: Sequence[Win]) -> Tensor:
     """The weighted sum of -log P(winner beats loser by the margin)."""
+    leads, weight, margin = _leads(scores, wins)
+    return (weight * torch.nn.functional.softplus(margin - leads)).sum()
+
+
+def agreement(scores: Tensor, wins: Sequence[Win]) -> Tensor:
+    """The weight of the wins that the scores agree with. Equal scores count a half."""
+    leads, weight, _ = _leads(scores.detach(), wins)
+    return (weight * (leads.sign() + 1) / 2).sum()
+
+
+def _leads(scores: Tensor, wins: Sequence[Win]) -> tuple[Tensor, Tensor, Tensor]:
     winner, loser, weight, margin = (torch.tensor(column, device=scores.device) for column in zip(*wins, strict=True))
-    return (weight * torch.nn.functional.softplus(margin - (scores[winner] - scores[loser]))).sum()
+    return scores[winner] - scores[loser], weight, margin

@@ -28,7 +28,7 @@ def amount_of(stage: str, data: Data, config: StageConfig) -> Amount:
         for row in read_demonstrations(data, chat=config.chat):
             windows = 1 if row.prompt else math.ceil(_tokens(row.reply) / config.max_length)
             rows += [(_tokens(row.prompt), _tokens(row.reply) / windows, 1)] * windows
-    elif stage == "reward":
+    elif stage in ("reward", "dpo"):
         votes = read_comparisons(data, chat=config.chat)
         rows = [(_tokens(v.prompt), sum(_tokens(r.text) for r in v.replies), len(v.replies)) for v in votes]
     else:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from rlhf.config import PPOConfig
@@ -39,6 +40,7 @@ class Job:
     reference: Shape | None = None
     critic: Shape | None = None
     rewards: list[Shape] = field(default_factory=list)
+    mix: Amount | None = None  # PPO's pretraining data
 
 
 def memory_of(job: Job, hardware: Hardware) -> dict[str, float]:
@@ -79,6 +81,7 @@ def _pass_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float:
         rows = (amount.prompts + config.max_new_tokens).clip(max=config.max_length)
         group = amount.prompts.mean() + config.samples_per_prompt * config.max_new_tokens
         step = config.prompts_per_iteration * group
+        rows = np.append(rows, job.mix.prompts + job.mix.replies) if job.mix else rows
     else:
         rows = amount.prompts + amount.replies
         step = config.batch_size * rows.mean()
@@ -113,13 +116,19 @@ def work_of(job: Job) -> tuple[int, float, float]:
 
     if job.stage != "ppo":
         times = config.epochs * (1 - config.split.validation - config.split.test)
-        computed, read = (amount.prompts + amount.replies).sum(), amount.replies.sum() * (job.stage == "sft")
+        computed, read = (amount.prompts + amount.replies).sum(), amount.replies.sum() * (job.stage != "reward")
         tokens = (amount.prompts * amount.counts + amount.replies).sum()
         steps = math.ceil(times * len(amount.prompts) / config.batch_size)
-        return steps, times * tokens, times * training * forward(job.model, computed, read)
+        referring = times / max(config.epochs, 1) * forward(job.reference, computed, read)  # in the first epoch alone
+        return steps, times * tokens, times * training * forward(job.model, computed, read) + referring
     prompts = config.iterations * config.prompts_per_iteration
     asked, read = prompts * amount.prompts.mean(), prompts * config.samples_per_prompt * config.max_new_tokens
     updates = config.epochs * training + (config.epochs * config.minibatches > 1)
     flops = (1 + updates) * forward(job.model, asked + read, read) + forward(job.reference, asked + read, read)
     flops += updates * forward(job.critic, asked + read) + sum(forward(each, asked + read) for each in job.rewards)
+    if job.mix and config.pretrain_weight:
+        rows = config.iterations * config.epochs * config.minibatches * config.pretrain_batch_size
+        flops += (
+            rows * training * forward(job.model, (job.mix.prompts + job.mix.replies).mean(), job.mix.replies.mean())
+        )
     return config.iterations, asked * config.samples_per_prompt + read, flops

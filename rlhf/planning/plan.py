@@ -17,7 +17,7 @@ from rlhf.models.folders import resolve
 from rlhf.planning.amounts import Amount, amount_of
 from rlhf.planning.costs import GIB, Hardware, Job, memory_of, work_of
 from rlhf.planning.shapes import Shape
-from rlhf.recipe import OWN_REWARD, Recipe
+from rlhf.recipe.sections import POLICIES, Recipe
 
 MOST_GPUS = 1024
 
@@ -35,12 +35,12 @@ class StagePlan:
 
 def plan(recipe: Recipe, hardware: Hardware) -> dict[str, StagePlan]:
     plans = {}
-    for job in _jobs(recipe):
+    for stage, job in zip(recipe.stages, _jobs(recipe), strict=True):
         parts, (steps, tokens, flops) = memory_of(job, hardware), work_of(job)
-        total = _gib(job, hardware)
+        total = float(sum(parts.values())) / GIB
         fits = total <= limit_of(hardware)
         in_gib = {use: size / GIB for use, size in parts.items()}
-        plans[job.stage] = StagePlan(
+        plans[stage] = StagePlan(
             steps, int(tokens), flops, total, in_gib, fits, [] if fits else _ways_out(job, hardware)
         )
     return plans
@@ -69,29 +69,38 @@ def _jobs(recipe: Recipe) -> Iterator[Job]:
     """A tuned stage has the shape of the model that it began from; with all its weights tuned, it is another base."""
     shape_of = cache(lambda name: Shape.of(resolve(name)))
     made: dict[str, Shape] = {}
-    amounts: list[Amount] = []
+    amounts: dict[str, Amount] = {}
     for stage, section in recipe.stages.items():
         config, tuned = section.config, made.get("sft") or shape_of(recipe.model)
         model = shape_of(section.model) if section.model else tuned
         if section.data:
-            amount = amount_of(stage, section.data, config)
+            amount = amount_of(section.kind, section.data, config)
         else:
-            prompts = np.concatenate([each.prompts for each in amounts])
+            prompts = np.concatenate([each.prompts for name, each in amounts.items() if name in ("sft", "reward")])
             amount = Amount(prompts, 0 * prompts, 0 * prompts)
         if not len(amount.prompts):
             raise UserError(f"{stage}.data has no usable row.")
-        amounts.append(amount)
+        amounts[stage] = amount
         made[stage] = (
             replace(model, own_lora=model.own_lora or config.lora) if config.lora else replace(model, base=stage)
         )
-        if stage != "ppo":
-            yield Job(stage, config, model, amount)
+        if stage not in POLICIES:
+            yield Job(section.kind, config, model, amount)
             continue
-        names = [term.model for term in (*section.rewards, section.judge) if term and term.model]
-        rewards = [made["reward"] if name == OWN_REWARD else shape_of(name) for name in names]
+        rewards = [made[name] if name in recipe.named("reward") else shape_of(name) for name in section.scorers]
         guide = next((each for each in rewards if each.config.vocab_size == model.config.vocab_size), model)
-        reference = shape_of(section.reference) if section.reference else tuned
-        yield Job(stage, config, model, amount, reference, guide if config.critic == "separate" else None, rewards)
+        critic = guide if stage == "ppo" and config.critic == "separate" else None
+        mix = amount_of("sft", section.pretrain_data, config) if section.pretrain_data else None
+        yield Job(
+            stage,
+            config,
+            model,
+            amount,
+            shape_of(section.reference) if section.reference else tuned,
+            critic,
+            rewards,
+            mix,
+        )
 
 
 def _ways_out(job: Job, hardware: Hardware) -> list[str]:

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rlhf.evaluation.traits import Row
 
-BLUE, ORANGE, RED, GREY = "#2456c7", "#c76a12", "#b42323", "#8a92a0"
+BLUE, ORANGE, RED, GREEN, GREY = "#2456c7", "#c76a12", "#b42323", "#1a7f4b", "#8a92a0"
 STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, which is smaller and quicker than outlines
     "svg.hashsalt": "rlhf",  # so that a run's report repeats
@@ -31,7 +31,12 @@ STYLE: Any = {
 }
 POINTS = 300  # most in a curve; a longer one is averaged in bins
 CURVES = {
-    "supervised": {"loss": "Training loss", "grad_norm": "Gradient norm", "learning_rate": "Learning rate"},
+    "supervised": {
+        "loss": "Training loss",
+        "accuracy": "Training accuracy",
+        "grad_norm": "Gradient norm",
+        "learning_rate": "Learning rate",
+    },
     "ppo": {
         "reward": "Reward",
         "judge": "Judge's score",
@@ -39,11 +44,13 @@ CURVES = {
         "length": "Length, tokens",
         "diversity": "Diversity",
         "repetition": "Repetition",
+        "disagreement": "The ensemble's disagreement",
+        "pretrain_loss": "Loss on the pretraining mix",
         "entropy": "Entropy, nats a token",
         "explained_variance": "Critic's explained variance",
     },
 }
-SHARES = ("diversity", "repetition")
+SHARES = ("diversity", "repetition", "accuracy")
 
 
 class Chart(NamedTuple):
@@ -54,6 +61,31 @@ class Chart(NamedTuple):
 def stage_charts(stage: str, metrics: Sequence[Row], checks: Sequence[Row], summary: Row) -> list[Chart]:
     with rc_context(STYLE):
         return list(_charts(stage, metrics, checks, summary))
+
+
+def method_charts(methods: Sequence[Row]) -> list[Chart]:
+    """Each method's reward, and its judge's score where that is another, against what it cost."""
+    scores = {"reward": "Reward", "score": "Judge's score"}
+    if all(row["reward"] is not None and np.isclose(row["reward"], row["score"], atol=0.01) for row in methods):
+        del scores["score"]
+    costs = {"KL": ("KL from the start, nats a reply", "kl", 1), "time": ("minutes of training", "seconds", 60)}
+    with rc_context(STYLE):
+        return [
+            _methods(f"{title} against {name}", methods, score, *cost)
+            for score, title in scores.items()
+            for name, cost in costs.items()
+            if methods[0][score] is not None
+        ]
+
+
+def _methods(title: str, methods: Sequence[Row], score: str, unit: str, cost: str, divisor: float) -> Chart:
+    axes = _axes(unit)
+    for row, colour, marker in zip(methods, (GREY, GREEN, ORANGE, BLUE), "sD^o", strict=False):
+        spread = (row[f"{score}_high"] or row[score]) - row[score]
+        place = (row[cost] or 0) / divisor, row[score]
+        axes.errorbar(*place, spread, color=colour, marker=marker, linestyle="", capsize=3, label=row["name"])
+    axes.margins(0.08)
+    return _chart(title, axes)
 
 
 def _charts(stage: str, metrics: Sequence[Row], checks: Sequence[Row], summary: Row) -> Iterator[Chart]:

@@ -13,15 +13,16 @@ from rlhf.atomic import replacing
 from rlhf.data.splits import split_key
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import credit
-from rlhf.evaluation.ppo_result import PPOResult
+from rlhf.evaluation.policy_result import PolicyResult
 from rlhf.evaluation.results import Result
-from rlhf.evaluation.stages import RESULTS, TITLES
+from rlhf.evaluation.stages import RESULTS, title_of
+from rlhf.evaluation.standings import methods_in_words
 from rlhf.evaluation.traits import Row
 from rlhf.ratings.leaderboard import Leaderboard, rate
 from rlhf.ratings.read import read_votes
 from rlhf.ratings.votes import Vote
-from rlhf.report.charts import Chart, stage_charts
-from rlhf.stored import REPORT, StoredStage, stages_in
+from rlhf.report.charts import Chart, method_charts, stage_charts
+from rlhf.stored import REPORT, StoredStage, stages_in, stored_methods
 
 PAIRS_SHOWN = 4  # in each group
 RECENT_SHOWN = 6
@@ -35,6 +36,7 @@ class Section:
     settings: dict[str, Any]
     data: dict[str, Any] | None
     metrics: list[Row]
+    seconds: float
     result: Result | None  # None while it is unfinished
     charts: list[Chart]
 
@@ -48,13 +50,18 @@ def write_report(
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{path}: a report's name must end in .html.")
     if not (stages := stages_in(folder)):
-        raise UserError(f"{folder} holds no run. Give the folder that has sft/, reward/ or ppo/ in it.")
+        raise UserError(f"{folder} holds no run. Give the folder that has sft/, reward/, dpo/ or ppo/ in it.")
     pages = Environment(loader=PackageLoader("rlhf.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    sections = {name: _section(name, stage) for name, stage in stages.items()}
+    policy = next((name for name in ("ppo", "dpo") if name in stages), None)  # whose replies are shown
+    methods = stored_methods(folder)
+    shown = _about_policy(stages[policy], sections[policy]) if policy else {}
+    own = [] if methods else shown.get("boards", [])
+    shown["boards"] = own + [(f"From {Path(file).name}", rate(read_votes(file))) for file in votes]
+    if methods:
+        shown["methods"] = methods | {"findings": methods_in_words(methods), "charts": method_charts(methods["models"])}
     page = pages.get_template("page.html").render(
-        name=folder.resolve().name,
-        sections={name: _section(name, stage) for name, stage in stages.items()},
-        exp=math.exp,
-        **_about_ppo(stages.get("ppo"), votes),
+        name=folder.resolve().name, sections=sections, policy=sections.get(policy or ""), exp=math.exp, **shown
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,26 +73,26 @@ def write_report(
 
 
 def _section(name: str, stage: StoredStage) -> Section:
-    result = RESULTS[name].of(stage) if stage.finished else None
     settings, metrics = stage.settings(), stage.rows("metrics.jsonl")
-    charts = stage_charts(name, metrics, stage.rows("checks.jsonl"), vars(result) if result else {})
+    result, member = RESULTS[settings["stage"]].of(stage) if stage.finished else None, name.partition("-")[2]
+    charts = stage_charts(settings["stage"], metrics, stage.rows("checks.jsonl"), vars(result) if result else {})
     data = result.data if result else settings.get("data")
-    return Section(TITLES[name], settings["config"], data, metrics, result, charts)
+    return Section(
+        f"{title_of(stage)} {member}".strip(), settings["config"], data, metrics, stage.seconds, result, charts
+    )
 
 
-def _about_ppo(stage: StoredStage | None, votes: Sequence[str | os.PathLike]) -> dict[str, Any]:
-    boards = [(f"From {Path(file).name}", rate(read_votes(file))) for file in votes]
-    if not stage or (stage.finished and PPOResult.of(stage).unchanged):
-        return {"boards": boards}
-    if not stage.finished:
+def _about_policy(stage: StoredStage, section: Section) -> dict[str, Any]:
+    if not isinstance(section.result, PolicyResult):
         checks, recent = stage.rows("checks.jsonl"), stage.rows("samples.jsonl")[-RECENT_SHOWN:]
-        return {"boards": boards, "last_check": checks[-1] if checks else None, "recent": recent}
-    rows = stage.rows("held_out.jsonl")
-    score = "judge" if rows and "judge" in rows[0]["after"] else "reward"
+        return {"last_check": checks[-1] if checks else None, "recent": recent}
+    if section.result.unchanged or not (rows := stage.rows("held_out.jsonl")):
+        return {}
+    score = next((name for name in ("judge", "reward") if name in rows[0]["after"]), None)
     return {
-        "boards": [*_boards(rows), *boards],
+        "boards": list(_boards(rows, section.title)),
         "score": score,
-        "pairs": _side_by_side(rows, score) if rows else {},
+        "pairs": _side_by_side(rows, score),
         "departures": stage.rows("departures.jsonl"),
     }
 
@@ -94,15 +101,17 @@ def _gain(row: Row, score: str) -> float:
     return row["after"][score] - row["before"][score]
 
 
-def _boards(rows: Sequence[Row]) -> Iterator[tuple[str, Leaderboard]]:
+def _boards(rows: Sequence[Row], name: str) -> Iterator[tuple[str, Leaderboard]]:
     for score, title in (("judge", "By the judge"), ("reward", "By the training reward")):
         if rows and score in rows[0]["after"]:
             gains = ((_gain(row, score), split_key(row["prompt"])) for row in rows)
-            yield title, rate(Vote("PPO", "Reference", float(credit(g)), key) for g, key in gains)
+            yield title, rate(Vote(name, "Reference", float(credit(g)), key) for g, key in gains)
 
 
-def _side_by_side(rows: Sequence[Row], score: str) -> dict[str, list[Row]]:
+def _side_by_side(rows: Sequence[Row], score: str | None) -> dict[str, list[Row]]:
     """The first rows are a fair sample, since held-out prompts are in order of their hash."""
+    if score is None:
+        return {"A random sample": list(rows[: 2 * PAIRS_SHOWN])}
     by_gain = sorted(rows, key=lambda row: _gain(row, score))
     losses, gains = ([row for row in by_gain if sign * _gain(row, score) > 0] for sign in (-1, 1))
     return {

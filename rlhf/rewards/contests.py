@@ -14,16 +14,20 @@ from rlhf.objectives.preference import Win, merged, wins_of
 
 @dataclass(frozen=True, slots=True)
 class Contest:
-    key: int  # the prompt's, in the split
+    prompt: Prompt
     replies: list[str]
     passages: list[Passage]  # one for each reply
     wins: list[Win]
+
+    @property
+    def key(self) -> int:
+        return split_key(self.prompt)
 
 
 def contests_of(
     comparisons: Iterable[Comparison], encode: Callable[[Prompt, list[str]], tuple[list[Passage], bool]], tally: Tally
 ) -> Iterator[Contest]:
-    """`encode` gives a passage for each reply, and whether any text was lost."""
+    """`encode` gives a passage for each reply, or none if they cannot fit, and whether any text was lost."""
     groups: dict[object, list[Comparison]] = defaultdict(list)
     for comparison in comparisons:
         if comparison.weight > 0:
@@ -33,6 +37,9 @@ def contests_of(
     for votes in groups.values():
         replies = list(dict.fromkeys(reply.text for reply in votes[0].replies))
         passages, shortened = encode(votes[0].prompt, replies)
+        if not passages:
+            tally.drop("the prompt alone fills max_length", count=len(votes))
+            continue
         # Replies that the model cannot tell apart, once cut or lower-cased, count as one.
         first: dict[bytes, int] = {}
         place = {
@@ -44,7 +51,7 @@ def contests_of(
             continue
         tally.shortened += shortened * len(votes)
         wins = (wins_of([place[r.text] for r in vote.replies], vote.ranks, vote.weight, vote.margin) for vote in votes)
-        yield Contest(split_key(votes[0].prompt), replies, passages, merged(w for each in wins for w in each))
+        yield Contest(votes[0].prompt, replies, passages, merged(w for each in wins for w in each))
 
 
 def joined_wins(contests: Sequence[Contest]) -> list[Win]:

@@ -11,10 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from rlhf.data.records import Prompt
 from rlhf.errors import UserError
 
-RewardFunction: TypeAlias = Callable[[list[Prompt], list[str]], Sequence[float]]
+RewardFunction: TypeAlias = Callable[..., Sequence[float]]  # of prompts, replies and any columns
 
 
 def load_function(reference: str) -> RewardFunction:
@@ -47,22 +46,15 @@ def name_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def called(function: Any, title: str, *arguments: Any) -> Any:
+def called(function: Any, title: str, /, *arguments: Any, **keywords: Any) -> Any:
     """The user's function's result, or its failure in a line."""
     try:
-        return function(*arguments)
+        return function(*arguments, **keywords)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise UserError(
             f"{title} failed at {frame.filename}:{frame.lineno}: {type(error).__name__}: {error}"
         ) from error
-
-
-def check_signature(function: Any, name: str) -> None:
-    try:
-        inspect.signature(function).bind([], [])
-    except TypeError as error:
-        raise UserError(f"the reward {name} must be callable as {name}(prompts, replies): {error}.") from error
 
 
 def source_of(function: Any) -> str:

@@ -18,8 +18,9 @@ from rlhf.data.records import Prompt
 from rlhf.data.scoring import scoring_passages
 from rlhf.engine.machine import Machine
 from rlhf.engine.scorer import Scorer
+from rlhf.engine.stage import digest
 from rlhf.errors import UserError
-from rlhf.models.folders import base_of, read_config, read_notes
+from rlhf.models.folders import base_of, identity, read_config, read_notes
 from rlhf.models.loading import classifier_outputs
 from rlhf.models.preflight import check_weights
 from rlhf.models.saving import Model, by_name
@@ -59,6 +60,10 @@ class RewardModel:
         tokenizer = load_tokenizer(tokenizer or self.name)
         limit = min(self.notes.get("max_length", LONGEST), position_limit(self.name, tokenizer))
         self.encoder = Encoder(tokenizer, limit)
+
+    @property
+    def origin(self) -> str:
+        return origin_of(self.name)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -125,6 +130,11 @@ class RewardModel:
         same = self.encoder.tokenizer.get_vocab() == encoder.tokenizer.get_vocab()
         room = position_limit(self.name, self.encoder.tokenizer) >= encoder.max_length
         return self.label is None and same and room and self.scorer.is_decoder
+
+
+def origin_of(name: str) -> str:
+    """Tells a reward model from any other, whatever its weight or label, and after an export too."""
+    return read_notes(name).get("origin") or digest([identity(name)])
 
 
 def _column(name: str, label: str | None) -> int:

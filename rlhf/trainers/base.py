@@ -19,6 +19,7 @@ from rlhf.data.encoding import Passage
 from rlhf.data.read import Data
 from rlhf.data.shelf import Shelved
 from rlhf.data.tally import Tally
+from rlhf.data.wanted import NO_COLUMNS, Wanted
 from rlhf.engine.changes import why_not_extended
 from rlhf.engine.machine import Machine
 from rlhf.engine.stage import INPUTS, Stage, digest
@@ -87,7 +88,7 @@ class Trainer(ABC, Generic[C, Item, R]):
         length, system = self.config.max_length, self.config.system
         self.encoder = load_encoder(known, length, system, tokenizer, writes=self.writes)
         with working(f"{self.name}: reading the data"):
-            self.prepared = Preparation(self, data, eval_data, judged).result()
+            self.prepared = Preparation(self, data, eval_data, judged, self.wanted).result()
         self.splits, self.chat, self.data_summary = self.prepared.splits, self.prepared.chat, self.prepared.summary
         say(f"{self.name} data: {self.prepared.account}")
 
@@ -113,6 +114,11 @@ class Trainer(ABC, Generic[C, Item, R]):
     @abstractmethod
     def run(self) -> dict[str, Any]:
         """Train, save the model and return the result's own fields."""
+
+    @property
+    def wanted(self) -> Wanted:
+        """The columns that are read beside the prompts."""
+        return NO_COLUMNS
 
     def shaped_by(self) -> np.ndarray:
         """The split keys of the prompts that the model learns from."""

@@ -9,21 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.config import PPOConfig
+from rlhf.data.encoding import Encoder
 from rlhf.engine.lanes import backward
 from rlhf.engine.network import Items
 from rlhf.engine.policy import Policy
 from rlhf.engine.scorer import Scorer
 from rlhf.errors import UserError
-from rlhf.rewards.weighted import Term
+from rlhf.rewards.sources.model import ModelTerm
+from rlhf.rewards.term import Term
 from rlhf.trainers.rollout import Rollout
 
 HEAD_WIDTH, HEAD_RATE = 256, 1e-3
 
 
+def guide_among(terms: Sequence[Term], encoder: Encoder) -> ModelTerm | None:
+    return next((term for term in terms if isinstance(term, ModelTerm) and term.model.reads_tokens_of(encoder)), None)
+
+
 class Critic:
     rate: float
 
-    def __init__(self, guide: Term | None) -> None:
+    def __init__(self, guide: ModelTerm | None) -> None:
         self.guide = guide
 
     def parameters(self) -> list[nn.Parameter]:
@@ -39,7 +45,7 @@ class Critic:
 
     def as_reward(self, outputs: Tensor, centres: Mapping[str, float]) -> Tensor:
         """A head's outputs [N, 1], calibrated, centred and weighted as the guide's own are."""
-        if not (self.guide and self.guide.model):
+        if not self.guide:
             return outputs[:, 0]
         return self.guide.weight * (self.guide.model.scores(outputs) - centres[self.guide.name])
 
@@ -47,9 +53,9 @@ class Critic:
 class SeparateCritic(Critic):
     """A second model: a copy of the guide, or the policy's start with a zero head."""
 
-    def __init__(self, reference: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
+    def __init__(self, reference: Policy, start: str, guide: ModelTerm | None, config: PPOConfig) -> None:
         super().__init__(guide)
-        name = guide.model.name if guide and guide.model else start
+        name = guide.model.name if guide else start
         self.scorer = Scorer(name, reference.machine, config, train=True)
         if not self.scorer.is_decoder:
             raise UserError(
@@ -70,9 +76,9 @@ class SeparateCritic(Critic):
 class HeadCritic(Critic):
     """A small network on hidden states that the rollout computed anyway, added to the guide's score at each token."""
 
-    def __init__(self, reference: Policy, start: str, guide: Term | None, config: PPOConfig) -> None:
+    def __init__(self, reference: Policy, start: str, guide: ModelTerm | None, config: PPOConfig) -> None:
         super().__init__(guide)
-        self.scorer = guide.model.scorer if guide and guide.model else None
+        self.scorer = guide.model.scorer if guide else None
         size = self.scorer.head.in_features if self.scorer else reference.core.get_output_embeddings().weight.shape[1]
         last = nn.Linear(HEAD_WIDTH, 1)
         nn.init.zeros_(last.weight)

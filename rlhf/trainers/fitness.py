@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from rlhf.errors import UserError
 from rlhf.rewards.model import RewardModel
-from rlhf.rewards.weighted import Term
+from rlhf.rewards.term import Term, origins_of
 
 KINDS = {True: "chat prompts", False: "raw text"}
 
 
 def _trained_here(terms: Sequence[Term]) -> list[RewardModel]:
-    return [term.model for term in terms if term.model and "held_out" in term.model.notes]
+    return [model for term in terms for model in term.models if "held_out" in model.notes]
 
 
 def check_kinds(name: str, reward_chat: bool, chat: bool) -> None:
@@ -41,11 +41,12 @@ def check_rewards(terms: Sequence[Term], chat: bool, require_useful: bool) -> No
 
 def cautions(terms: Sequence[Term], judge: Term | None) -> list[str]:
     """What the verdict must say about the reward that it was measured by."""
-    trained_against = bool(judge and judge.origin in (term.origin for term in terms))
-    return ["The judge is one of the training rewards, so it is no second opinion."] * trained_against + [
+    trained_against = bool(judge and set(judge.origins) & set(origins_of(terms)))
+    remarks = ["The judge is one of the training rewards, so it is no second opinion."] * trained_against + [
         "The reward model does no better than length alone, so a win may only be a change of length."
         if model.notes["held_out"]["beats_chance"]
         else "The reward model cannot be told from chance, so a win by it means nothing."
         for model in _trained_here(terms)
         if not (model.notes["held_out"]["beats_chance"] and model.notes["held_out"]["beats_length"])
     ]
+    return list(dict.fromkeys(remarks))

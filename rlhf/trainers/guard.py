@@ -13,7 +13,7 @@ from rlhf.console import say
 from rlhf.data.splits import Splits
 from rlhf.engine.sharding import gathered, placed_like
 from rlhf.engine.stage import Stage
-from rlhf.evaluation.health import clear_change, symptoms
+from rlhf.evaluation.health import clear_change, symptoms, with_disagreement
 from rlhf.evaluation.traits import Row, columns_of, means_of
 
 T = TypeVar("T")
@@ -75,6 +75,7 @@ class Watch:
     def _check(self, steps: int, moved: float) -> None:
         began, state, now = time.perf_counter(), self.state, columns_of(self.answer())
         now["earned"] = (now["reward"] - self.unfinished_penalty * (1 - np.array(now["finished"]))).tolist()
+        now = with_disagreement(now, state.get("start", now))
         means = means_of(now)
         if not state:
             state |= {"start": now, "peak": now, "best": None, "gained": False, "ill_since": None}

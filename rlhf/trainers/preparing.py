@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -16,6 +16,7 @@ from rlhf.data.read import Data
 from rlhf.data.shelf import Shelf, Shelved, write_shelf
 from rlhf.data.splits import Splits, split_rows
 from rlhf.data.tally import Tally
+from rlhf.data.wanted import NO_COLUMNS, Wanted
 from rlhf.data.write import to_json
 from rlhf.engine.stage import digest
 from rlhf.errors import UserError
@@ -47,6 +48,8 @@ class Prepared(Generic[Item]):
     splits: Splits[Item]
     trained_on: np.ndarray  # split keys
     digest: str  # of the rows as they were read
+    columns: str | None  # the same for the columns that rewards want
+    judged_on: list[int]  # the split keys of eval_data
     chat: bool
     summary: dict[str, Any]
     account: str  # the same in words
@@ -55,7 +58,15 @@ class Prepared(Generic[Item]):
 class Preparation(Generic[Item]):
     """`judged` are the split keys of prompts that other stages are judged on."""
 
-    def __init__(self, trainer: Encodes[Item], data: Data, eval_data: Data | None, judged: Collection[int]) -> None:
+    def __init__(
+        self,
+        trainer: Encodes[Item],
+        data: Data,
+        eval_data: Data | None,
+        judged: Collection[int],
+        wanted: Wanted = NO_COLUMNS,
+    ) -> None:
+        self.wanted = wanted
         self.trainer, self.data, self.eval_data, self.judged = trainer, data, eval_data, judged
         self.tally, self.eval_tally = Tally(), Tally()
 
@@ -65,25 +76,28 @@ class Preparation(Generic[Item]):
         if not files and len(self._rows.train) < LARGE_ROWS:
             splits = Splits(*(list(self._encoded(split)) for split in SPLITS))
             return Prepared(splits, self._trained_on(), **self._facts(splits))
-        known_by = files or [self._digest, str(self.tally), str(self.eval_tally)]
-        folder = cached(digest([known_by, sorted(self.judged), *self._method()]), self._write)
+        known_by = files or [self._digest, self._columns, str(self.tally), str(self.eval_tally)]
+        folder = cached(digest([known_by, sorted(self.judged), asdict(self.wanted), *self._method()]), self._write)
         facts = json.loads((folder / "facts.json").read_bytes())
         return Prepared(self._shelves(folder), np.load(folder / "trained_on.npy"), **facts)
 
     @cached_property
     def _rows(self) -> Splits[Any]:
-        read, key, config = self.trainer.read, self.trainer.key, self.trainer.config
-        given = (
-            [] if self.eval_data is None else sorted(read(self.eval_data, self.eval_tally, chat=config.chat), key=key)
-        )
+        key, config = self.trainer.key, self.trainer.config
+        read = partial(self.trainer.read, chat=config.chat, **({"wanted": self.wanted} if self.wanted else {}))
+        given = [] if self.eval_data is None else sorted(read(self.eval_data, self.eval_tally), key=key)
         judged = {*self.judged, *map(key, given)}
-        rows = split_rows(read(self.data, self.tally, chat=config.chat), key, config.split, judged, self.tally)
+        rows = split_rows(read(self.data, self.tally), key, config.split, judged, self.tally)
         # The run's test rows still may not be trained on.
         return Splits(rows.train, [*rows.validation, *rows.test], given) if given else rows
 
     @cached_property
     def _digest(self) -> str:
         return digest(map(to_json, [*self._rows.train, "", *self._rows.validation, "", *self._rows.test]))
+
+    @cached_property
+    def _columns(self) -> str | None:
+        return digest(row.columns for split in SPLITS for row in getattr(self._rows, split)) if self.wanted else None
 
     def _encoded(self, split: str) -> Iterator[Item]:
         tally = self.eval_tally if split == "test" and self.eval_data is not None else self.tally
@@ -103,7 +117,9 @@ class Preparation(Generic[Item]):
         counts = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
         return {
             "digest": self._digest,
-            "chat": any(not isinstance(getattr(row, "prompt", row), str) for row in self._rows.train),
+            "columns": self._columns,
+            "judged_on": list(map(self.trainer.key, self._rows.test)) if given else [],
+            "chat": any(not isinstance(row.prompt, str) for row in self._rows.train),
             "summary": tally.as_dict() | sizes | ({"eval_data": self.eval_tally.as_dict()} if given else {}),
             "account": f"{tally} ({counts})." + (f" eval_data: {self.eval_tally}." if given else ""),
         }

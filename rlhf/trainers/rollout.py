@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.config import PPOConfig
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import EncodedPrompt, Passage
 from rlhf.data.records import Prompt
+from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import Stream, sample
 from rlhf.evaluation.answers import reply_text
-from rlhf.rewards.weighted import Term
+from rlhf.rewards.sources.model import ModelTerm
+from rlhf.rewards.term import Term
 
 
 @dataclass(frozen=True)
@@ -55,28 +57,29 @@ def collect(
     policy: Policy,
     reference: Policy,
     terms: Sequence[Term],
-    guide: Term | None,
-    chosen: Sequence[tuple[Prompt, list[int]]],
+    guide: ModelTerm | None,
+    chosen: Sequence[EncodedPrompt],
     iteration: int,
     config: PPOConfig,
 ) -> Rollout:
     """Sample and score this rank's share of the prompts. A head critic reads `guide`'s states, else the reference's."""
     count, device, head = config.samples_per_prompt, policy.machine.device, config.critic == "head"
-    mine = policy.machine.balanced([len(ids) + count * config.max_new_tokens for _, ids in chosen])
+    mine = policy.machine.balanced([len(each.ids) + count * config.max_new_tokens for each in chosen])
     keys = [(config.seed, Stream.TRAINING, iteration, at) for at in mine]
-    drawn = sample(policy, [chosen[at][1] for at in mine], keys, count, config.max_new_tokens, config.temperature)
-    prompts = [chosen[at][0] for at in mine for _ in range(count)]
+    drawn = sample(policy, [chosen[at].ids for at in mine], keys, count, config.max_new_tokens, config.temperature)
+    asked = [chosen[at] for at in mine for _ in range(count)]
+    prompts = [each.prompt for each in asked]
     replies = [reply_text(prompt, each) for prompt, each in zip(prompts, drawn, strict=True)]
     passages = [each.passage for each in drawn]
 
     referred = reference.log_probs_of(passages, config.temperature, states=head and not guide)
     states, scores = [rows[:, 2:] for rows in referred], {}
     for term in terms:
-        if head and term is guide and term.model:
-            numbers, states = term.model.with_states(prompts, replies, passages)
+        if head and guide and term is guide:
+            numbers, states = guide.model.with_states(prompts, replies, passages)
             scores[term.name] = term.checked(numbers, replies)
         else:
-            scores[term.name] = term(prompts, replies)
+            scores[term.name] = term(prompts, replies, [each.columns for each in asked])
 
     def padded(rows: Sequence[Any]) -> Tensor:
         return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True).to(device)
@@ -95,3 +98,19 @@ def collect(
         reference_log_probs=padded([rows[:, 0] for rows in referred]),
         states=states if head else [],
     )
+
+
+def described(rollout: Rollout, machine: Machine, config: PPOConfig) -> dict[str, float]:
+    """The tokens of all ranks' replies, and means over them."""
+    sums = {
+        "tokens": sum(len(passage.ids) for passage in rollout.passages),
+        "reward": rollout.scores.sum(),
+        "kl": rollout.log_ratios.sum(),
+        "length": rollout.mask.sum(),
+        "unfinished": (~rollout.finished).sum(),
+        "empty": sum(not reply.strip() for reply in rollout.replies),
+        **{f"reward/{name}": scores.sum() for name, scores in rollout.terms.items()},
+    }
+    totals = machine.total(torch.tensor([float(total) for total in sums.values()], dtype=torch.float64))
+    means = totals / (config.prompts_per_iteration * config.samples_per_prompt)
+    return dict(zip(sums, means.tolist(), strict=True)) | {"tokens": int(totals[0])}

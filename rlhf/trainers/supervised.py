@@ -1,8 +1,9 @@
-"""Epochs over fixed data, as SFT and the reward model both take them."""
+"""Epochs over fixed data, as SFT, the reward model and DPO all take them."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,33 +24,49 @@ class HasPassages(Protocol):
 Item = TypeVar("Item", bound=HasPassages)
 
 
+@dataclass(frozen=True)
+class Objective(Generic[Item]):
+    """Sums over a micro-batch are divided by the whole step's `divisor`, so how a step is cut cannot matter."""
+
+    sums: Callable[[list[Item], list[int]], Tensor]  # of items, and their places in the data
+    divisor: Callable[[list[Item]], float]
+    names: tuple[str, ...] = ("loss",)  # of the sums; the first is minimised
+    prepare: Callable[[list[Item], list[int]], None] | None = None  # sees each rank's part of a step first
+    memo: dict[str, Tensor] | None = None  # what that has worked out, for the checkpoints
+
+
 def fit(
-    network: Network,
-    items: Sequence[Item],
-    loss: Callable[[list[Item]], Tensor],
-    divisor: Callable[[list[Item]], float],
-    config: SupervisedConfig,
-    stage: Stage,
+    network: Network, items: Sequence[Item], objective: Objective[Item], config: SupervisedConfig, stage: Stage
 ) -> None:
-    """Minimise `loss`, a sum over a micro-batch, over `divisor` of the whole step: how a step is cut cannot matter."""
     machine, total = network.machine, math.ceil(config.epochs * len(items))
     steps = math.ceil(total / config.batch_size)
     optimizer = Optimizer(machine, config, {"model": Part(network.parameters(), config.peak_rate, steps)})
-
     state: dict[str, int] = {}
 
     def step(at: int) -> dict[str, float]:
         # Rows that a short last step left out go into an extension's first.
         start, end = state.get("rows", at * config.batch_size), min((at + 1) * config.batch_size, total)
-        batch = [items[i] for i in shuffled(len(items), config.seed, start, end - start)]
-        lengths = [sum(len(passage.ids) for passage in item.passages) for item in batch]
-        mine, size = [batch[i] for i in machine.balanced(lengths)], divisor(batch)
-        parts = network.over(lambda rows: loss([mine[i] for i in rows])[None] / size, [item.passages for item in mine])
-        mean, state["rows"] = sum((part for _, part in parts), torch.zeros(1, device=machine.device)), end
-        return {"tokens": sum(lengths), "loss": machine.total(mean).item(), **optimizer.step()}
+        chosen = shuffled(len(items), config.seed, start, end - start)
+        batch = [items[place] for place in chosen]
+        lengths, size = [tokens_in([item]) for item in batch], objective.divisor(batch)
+        share = machine.balanced(lengths)
+        mine, places = [batch[i] for i in share], [chosen[i] for i in share]
+        if objective.prepare:
+            objective.prepare(mine, places)
+        parts = network.over(
+            lambda rows: objective.sums([mine[i] for i in rows], [places[i] for i in rows]) / size,
+            [item.passages for item in mine],
+        )
+        means = sum((part for _, part in parts), torch.zeros(len(objective.names), device=machine.device))
+        figures, state["rows"] = dict(zip(objective.names, machine.total(means).tolist(), strict=True)), end
+        return {"tokens": sum(lengths), **figures, **optimizer.step()}
 
-    run_steps(stage, optimizer, steps, step, state)
+    run_steps(stage, optimizer, steps, step, state, memo=objective.memo)
 
 
 def passages_of(items: Sequence[HasPassages]) -> list[Passage]:
     return [passage for item in items for passage in item.passages]
+
+
+def tokens_in(items: Sequence[HasPassages]) -> int:
+    return sum(len(passage.ids) for passage in passages_of(items))

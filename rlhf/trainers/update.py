@@ -1,71 +1,104 @@
 """PPO's learning from one rollout: values, advantages, and clipped steps for critic and policy."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.config import PPOConfig
+from rlhf.engine.network import Items
 from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.policy import Policy
 from rlhf.objectives import ppo
+from rlhf.objectives.estimators import Episodes, estimator_of
 from rlhf.trainers.critics import Critic
+from rlhf.trainers.imitation import Example, summed_loss, tokens_read
+from rlhf.trainers.pretraining import Pretraining
 from rlhf.trainers.rollout import Rollout
+from rlhf.trainers.supervised import tokens_in
 
-FIGURES = {
-    "policy": ("policy_loss", "clip_fraction", "entropy", "approx_kl"),
-    "critic": ("value_loss", "value_clip_fraction"),
-}
+POLICY_FIGURES = ("policy_loss", "clip_fraction", "entropy", "approx_kl")
+CRITIC_FIGURES = ("value_loss", "value_clip_fraction")
+
+
+@dataclass(frozen=True)
+class Roles:
+    policy: Policy
+    reference: Policy
+    critic: Critic | None
+    optimizer: Optimizer
 
 
 class Update:
-    """`rewards` is [B, T], and `centres` are what each reward's scores were centred by."""
+    """`scores` [B] and `costs` [B, T] are as in `Episodes`. `centres` are what each reward's scores were centred by."""
 
     def __init__(
         self,
-        policy: Policy,
-        critic: Critic,
+        roles: Roles,
         rollout: Rollout,
-        rewards: Tensor,
+        scores: Tensor,
+        costs: Tensor,
         centres: Mapping[str, float],
         config: PPOConfig,
     ) -> None:
-        self.policy, self.critic, self.rollout, self.rewards, self.config = policy, critic, rollout, rewards, config
-        self.values = partial(critic.values, rollout, centres=centres)
-        self.machine, self.mask = policy.machine, rollout.mask
-        self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
+        self.policy, self.critic, self.optimizer = roles.policy, roles.critic, roles.optimizer
+        self.rollout, self.centres, self.config = rollout, centres, config
+        self.machine, self.mask = self.policy.machine, rollout.mask
+        self.old_values, self.old_log_probs = torch.zeros_like(costs), torch.zeros_like(costs)
+        self.episodes = Episodes(scores, costs, self.old_values, self.mask, self.machine.total)
+        self.rewards = self.episodes.rewards
         # With a single step, the training passes are still the old models', and stand in for two whole passes.
         self.single = config.epochs * config.minibatches == 1
-        self.sums = {part: rewards.new_zeros(len(names)) for part, names in FIGURES.items()}
+        self.policy_sums, self.critic_sums = costs.new_zeros(len(POLICY_FIGURES)), costs.new_zeros(len(CRITIC_FIGURES))
 
     @torch.enable_grad()
-    def run(self, optimizer: Optimizer, train_policy: bool) -> dict[str, float]:
+    def run(self, train_policy: bool, mix: Pretraining | None) -> dict[str, float]:
         if not self.single:
             self._record_old()
-        steps, advantages = [], None
-        for rows in self._minibatches():
+        steps, advantages, config = [], None, self.config
+        for step, rows in enumerate(self._minibatches(), self.rollout.iteration * config.epochs * config.minibatches):
             tokens = self.machine.total(self.mask[rows].sum()).item()
-            self.sums["critic"] += self._learn(self.critic, self._value_loss, rows, tokens)
-            if advantages is None:
-                advantages = self._advantages(range(len(self.mask)))
-                spread = self.machine.total(ppo.moments(advantages[self.mask]))
-                policy_loss = partial(self._policy_loss, self._for_policy())
+            if self.critic:
+                self._critic_pass(self.critic, rows, tokens)
+            if advantages is None:  # by now the old values are known
+                advantages = estimator_of(config).advantages(self.episodes, config)
             with torch.set_grad_enabled(train_policy):
-                self.sums["policy"] += self._learn(self.policy, policy_loss, rows, tokens)
-            steps.append(optimizer.step(None if train_policy else ["critic"]))
-        assert advantages is not None
-        return self._figures(advantages, spread) | {name: float(np.mean([s[name] for s in steps])) for name in steps[0]}
+                mixed = self._policy_pass(advantages, rows, tokens, mix.batch(step) if mix else [])
+            steps.append(mixed | self.optimizer.step(None if train_policy else ["critic"]))
+        figures = self._figures() | {name: float(np.mean([step[name] for step in steps])) for name in steps[0]}
+        losses = [figures["policy_loss"], figures.get("value_loss", 0)]
+        return {"loss": sum(losses) + config.pretrain_weight * figures.get("pretrain_loss", 0), **figures}
 
-    def _learn(
-        self, model: Policy | Critic, sums: Callable[[list[int]], Tensor], rows: list[int], tokens: float
-    ) -> Any:
-        """`sums` gives that model's FIGURES, summed over some replies' tokens. The first is its loss."""
-        items = [[self.rollout.passages[row]] for row in rows]
-        parts = model.over(lambda batch: sums([rows[at] for at in batch]) / tokens, items)
-        return tokens * sum(means for _, means in parts)
+    def _critic_pass(self, critic: Critic, rows: list[int], tokens: float) -> None:
+        parts = critic.over(
+            lambda batch: self._value_loss(critic, [rows[at] for at in batch]) / tokens, self._items(rows)
+        )
+        self.critic_sums += tokens * sum(means for _, means in parts)
+
+    def _policy_pass(
+        self, advantages: Tensor, rows: list[int], tokens: float, texts: list[Example]
+    ) -> dict[str, float]:
+        """`texts` are all ranks' rows of the pretraining mix. Each loss is a mean over its own tokens."""
+        mine, size = (
+            [texts[at] for at in self.machine.balanced([tokens_in([each]) for each in texts])],
+            tokens_read(texts),
+        )
+
+        def work(batch: list[int]) -> Tensor:
+            if batch[0] < len(rows):
+                return self._policy_loss(advantages, [rows[at] for at in batch]) / tokens
+            loss = summed_loss(self.policy, [mine[at - len(rows)] for at in batch]) / size
+            return torch.stack([self.config.pretrain_weight * loss, loss])
+
+        parts = self.policy.over(work, self._items(rows), [each.passages for each in mine])
+        self.policy_sums += tokens * sum(means for batch, means in parts if batch[0] < len(rows))
+        loss = sum((means[1] for batch, means in parts if batch[0] >= len(rows)), self.rewards.new_zeros(()))
+        return {"pretrain_loss": self.machine.total(loss).item()} if texts else {}
+
+    def _items(self, rows: Sequence[int]) -> Items:
+        return [[self.rollout.passages[row]] for row in rows]
 
     def _minibatches(self) -> Iterator[list[int]]:
         """This rank's rows of each step. Steps are dealt over all ranks' replies, a prompt's samples together."""
@@ -86,32 +119,24 @@ class Update:
     @torch.no_grad()
     def _record_old(self) -> None:
         """From the training path, not the sampler's, whose rounding in bf16 would clip the first step."""
-        items = [[passage] for passage in self.rollout.passages]
-        for rows, values in self.critic.over(self.values, items):
-            self._keep(self.old_values, rows, values)
+        items = self._items(range(len(self.mask)))
+        if critic := self.critic:
+            for rows, values in critic.over(lambda rows: critic.values(self.rollout, rows, self.centres), items):
+                self._keep(self.old_values, rows, values)
         for rows, columns in self.policy.over(self._log_probs, items):
             self._keep(self.old_log_probs, rows, columns[:, 0])
 
-    def _advantages(self, rows: Sequence[int]) -> Tensor:
+    def _surprises(self, rows: Sequence[int]) -> Tensor:
+        """What the critic's targets exceed its old values by."""
         rewards, values, mask = (table[list(rows)] for table in (self.rewards, self.old_values, self.mask))
-        return ppo.generalised_advantages(rewards, values, mask, self.config.gamma, self.config.gae_lambda)
+        return ppo.generalised_advantages(rewards, values, mask, self.config.gamma, self.config.gae_lambda)[mask]
 
-    def _for_policy(self) -> Tensor:
-        """Whitened advantages. A critic is slow to learn which prompts are easy, and the siblings show it at once."""
-        config, rewards = self.config, self.rewards
-        if config.sibling_baseline:
-            missed = ppo.generalised_advantages(rewards, self.old_values, self.mask, config.gamma, 1.0)[:, 0]
-            rewards = ppo.at_the_end(rewards, -ppo.mean_of_others(missed, config.samples_per_prompt), self.mask)
-        advantages = ppo.generalised_advantages(rewards, self.old_values, self.mask, config.gamma, config.gae_lambda)
-        return ppo.whitened(advantages, self.machine.total(ppo.moments(advantages[self.mask])))
-
-    def _value_loss(self, rows: list[int]) -> Tensor:
-        values = self.values(rows)
+    def _value_loss(self, critic: Critic, rows: list[int]) -> Tensor:
+        values = critic.values(self.rollout, rows, self.centres)
         if self.single:
             self._keep(self.old_values, rows, values)
         old = self.old_values[rows][self.mask[rows]]
-        returns = old + self._advantages(rows)[self.mask[rows]]
-        return torch.stack(ppo.value_loss(values, old, returns, self.config.value_clip)).sum(1)
+        return torch.stack(ppo.value_loss(values, old, old + self._surprises(rows), self.config.value_clip)).sum(1)
 
     def _policy_loss(self, advantages: Tensor, rows: list[int]) -> Tensor:
         log_probs, entropy = self._log_probs(rows).unbind(1)
@@ -121,17 +146,20 @@ class Update:
         losses, clipped = ppo.policy_loss(log_probs, old, advantages[rows][self.mask[rows]], self.config.clip)
         return torch.stack([losses, clipped, entropy.detach(), ppo.approximate_kl(log_probs.detach(), old)]).sum(1)
 
-    def _figures(self, advantages: Tensor, spread: Tensor) -> dict[str, float]:
+    def _figures(self) -> dict[str, float]:
         """Means over the tokens of all ranks."""
-        tokens = spread[0].item()
-        means = self.machine.total(torch.cat(list(self.sums.values()))) / (tokens * self.config.epochs)
-        figures = dict(zip(FIGURES["policy"] + FIGURES["critic"], means.tolist(), strict=True))
-        returns = self.machine.total(ppo.moments((advantages + self.old_values)[self.mask]))
-        unexplained, variance = ppo.mean_and_variance(spread)[1], ppo.mean_and_variance(returns)[1]
-        gap = (self.old_log_probs - self.rollout.sampler_log_probs)[self.mask].abs().sum()
-        return {
-            "loss": figures["policy_loss"] + figures["value_loss"],
-            **figures,
-            "explained_variance": 1 - unexplained / variance if variance else 0.0,
-            "sampler_gap": self.machine.total(gap).item() / tokens,
-        }
+        total = self.machine.total
+        tokens, gap = total(self.mask.sum()).item(), self.old_log_probs - self.rollout.sampler_log_probs
+        names, sums = (
+            POLICY_FIGURES + CRITIC_FIGURES * bool(self.critic),
+            torch.cat([self.policy_sums, self.critic_sums]),
+        )
+        figures = dict(zip(names, (total(sums) / (tokens * self.config.epochs)).tolist(), strict=False))
+        if self.critic:
+            surprises = self._surprises(range(len(self.mask)))
+            unexplained, variance = (
+                ppo.mean_and_variance(total(ppo.moments(each)))[1]
+                for each in (surprises, surprises + self.old_values[self.mask])
+            )
+            figures["explained_variance"] = 1 - unexplained / variance if variance else 0.0
+        return figures | {"sampler_gap": total(gap[self.mask].abs().sum()).item() / tokens}

@@ -2,10 +2,17 @@ import json
 
 import pytest
 
-from rlhf import SFTConfig, SFTTrainer
+from rlhf import CompareConfig, SFTConfig, SFTTrainer, compare
 from rlhf.cli import main
-from rlhf.data.read import read_candidates
+from rlhf.data.encoding import Encoder
+from rlhf.data.read import read_candidates, read_demonstrations
+from rlhf.data.records import Demonstration, PromptRow
+from rlhf.data.write import to_json
+from rlhf.engine.sampler import Sample
+from rlhf.evaluation.best_of import best_of
+from rlhf.rewards.sources import terms_of
 from tests import tiny
+from tests.conftest import FAST
 
 
 @pytest.fixture
@@ -52,3 +59,46 @@ def test_label_studio_tasks_carry_the_models_names(sample, model, sft, tmp_path)
 def test_a_reward_model_cannot_be_sampled(sample, reward, capsys):
     assert sample(reward().model, "--output", "no.jsonl") == 2
     assert "is a reward model" in capsys.readouterr().err
+
+
+def test_best_of_n_writes_the_best_of_the_same_draws_and_a_student_with_another_tokenizer_learns(sft, tmp_path):
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", tiny.questions(300))
+    command = ["sample", str(sft().model), "--prompts", str(prompts), "--max-new-tokens", "12", "--output"]
+    assert main([*command, str(tmp_path / "all.jsonl"), "--samples", "6"]) == 0
+    assert main([*command, str(tmp_path / "6.jsonl"), "--best-of", "6", "--reward", "tests.tiny:count_good"]) == 0
+    assert main([*command, str(tmp_path / "1.jsonl"), "--best-of", "1"]) == 0
+    drawn = {row.prompt[0]["content"]: [r.text for r in row.replies] for row in read_candidates(tmp_path / "all.jsonl")}
+    assert all(row.reply in drawn[row.prompt[0]["content"]] for row in read_demonstrations(tmp_path / "6.jsonl"))
+
+    student = tiny.save_model(tmp_path / "student", "gpt2", words=tiny.tokenizer(words=[*tiny.WORDS[::-1], "moss"]))
+    config = SFTConfig(epochs=4, lora=None, **FAST)
+    models = [SFTTrainer(student, tmp_path / f"{n}.jsonl", config, output=tmp_path / n).train().model for n in "16"]
+    found = compare(models, tiny.questions(200, seed=5), tiny.count_good, CompareConfig(max_new_tokens=12))
+    assert found.models[1].wins.low > 0.5
+
+
+def test_best_of_n_prefers_text_then_a_reply_that_stops_then_the_score():
+    def drawn(*replies):
+        return [Sample(None, text, None, finished) for text, finished in replies]
+
+    groups = [drawn(("aaa", False), ("a", True), ("aa", True)), drawn((" ", True), ("a", False), ("aa", False))]
+    terms = terms_of([lambda prompts, replies: [len(reply) or 99 for reply in replies]], None)
+    assert best_of([PromptRow(tiny.user("red"))] * 2, groups, terms) == [2, 2]
+    assert best_of([PromptRow("raw")], groups[:1], terms) == [0]
+
+
+@pytest.mark.parametrize("prompt", ["red", tiny.user("red")])
+def test_a_demonstration_that_was_cut_off_teaches_no_end_token(prompt):
+    rows = [to_json(Demonstration(prompt, "tea", cut_off)) for cut_off in (False, True)]
+    encoder = Encoder(tiny.tokenizer(), 99)
+    whole, cut = (encoder.demonstration(row)[0][0].targets.tolist() for row in read_demonstrations(rows, chat=False))
+    assert whole == [*cut, encoder.tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--best-of 4", "needs --reward"), ("--reward x", "--best-of N"), ("--best-of 1 --samples 3", "drop --samples")],
+)
+def test_best_of_n_refuses_flags_that_do_not_go_together(flags, message, sample, model, capsys):
+    assert sample(model(), "--output", "x.jsonl", *flags.split()) == 2
+    assert message in capsys.readouterr().err

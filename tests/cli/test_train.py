@@ -13,7 +13,7 @@ from rlhf.cli import main
 from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
 from rlhf.data.splits import split_key
 from rlhf.pipeline import TRAINERS
-from rlhf.recipe import BUNDLED, load_recipe
+from rlhf.recipe.loading import BUNDLED, load_recipe
 from tests import tiny
 
 RECIPE = """\

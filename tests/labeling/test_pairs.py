@@ -65,3 +65,10 @@ def test_too_many_pairs_are_refused(monkeypatch):
     monkeypatch.setattr(pairs_module, "MAX_PAIRS", 5)
     with pytest.raises(UserError, match="more than 5 pairs"):
         make_pairs([group("p", *"abcd")], 0)
+
+
+def test_with_several_models_the_pairs_that_they_dispute_come_before_those_that_all_call_even():
+    tables = [{"a": 0, "b": 0, "c": 3, "d": 40}, {"a": 100, "b": 100.1, "c": 98, "d": 120}]
+    models = [lambda prompts, replies, table=table: [table[reply] for reply in replies] for table in tables]
+    order = texts(least_sure_first(make_pairs([group("p", *"abcd")], 0), *models))
+    assert order[:3] == [("b", "c"), ("a", "c"), ("a", "b")]

@@ -28,14 +28,16 @@ def test_advantages_match_a_loop_whatever_is_in_the_padding(seed):
 def test_without_discount_or_kl_every_return_is_the_score():
     mask, _ = ragged(0)
     scores, values = torch.randn(len(mask)), torch.randn(mask.shape)
-    rewards = ppo.token_rewards(scores, torch.randn(mask.shape), mask, 0.0)
+    rewards = ppo.at_the_end(-ppo.kl_costs(torch.randn(mask.shape), mask, 0.0), scores, mask)
     returns = ppo.generalised_advantages(rewards, values, mask, 1.0, 1.0) + values
     torch.testing.assert_close(returns[mask], scores[:, None].expand_as(mask)[mask])
 
 
 def test_the_score_lands_on_the_last_token():
     mask = torch.tensor([[True, True, False]])
-    rewards = ppo.token_rewards(torch.tensor([5.0]), torch.tensor([[1.0, -2.0, torch.nan]]), mask, 0.5)
+    rewards = ppo.at_the_end(
+        -ppo.kl_costs(torch.tensor([[1.0, -2.0, torch.nan]]), mask, 0.5), torch.tensor([5.0]), mask
+    )
     assert rewards.tolist() == [[-0.5, 6.0, 0.0]]
 
 

@@ -1,12 +1,14 @@
 import math
 
+import numpy as np
 import pytest
 import transformers
 
 from rlhf import Reward, RewardModel, UserError
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import answered
-from rlhf.rewards.weighted import term_of, terms_of, weighted_sum
+from rlhf.rewards.sources import term_of, terms_of
+from rlhf.rewards.term import weighted_sum
 from tests import tiny
 from tests.tiny import user
 
@@ -88,3 +90,21 @@ def test_terms_add_up_with_their_weights_and_signs(tmp_path):
 def test_a_failing_function_never_becomes_a_score(function, message):
     with pytest.raises(UserError, match=message):
         term_of(function, FP32)(["", ""], ["good", "bad"])
+
+
+def test_an_ensemble_is_its_members_mean_or_the_worst_for_its_sign(reward, tmp_path):
+    names, prompts = [str(reward(kind).model) for kind in ("llama", "gpt2")], [user("red")] * 3
+    each = np.array([RewardModel(name, config=FP32)(prompts, REPLIES) for name in names])
+    for keys, expected in [
+        ({}, each.mean(0)),
+        ({"combine": "worst"}, each.min(0)),
+        ({"combine": "worst", "weight": -2}, -2 * each.max(0)),
+    ]:
+        assert weighted_sum(terms_of([Reward(ensemble=names, **keys)], FP32), prompts, REPLIES) == pytest.approx(
+            expected
+        )
+    classifier(tmp_path, num_labels=1)
+    with pytest.raises(UserError, match="arbitrary offset"):
+        term_of(Reward(ensemble=[names[0], str(tmp_path)], combine="worst"), FP32)
+    with pytest.raises(UserError, match="two different models"):
+        Reward(ensemble=names[:1] * 2)

@@ -17,7 +17,7 @@ from rlhf.engine import checkpoints, loop
 from rlhf.models.quantized import import_safely
 from tests.trainers.stages import STAGES, trainer
 
-LONGER = {"sft": {"epochs": 12}, "reward": {"epochs": 12}, "ppo": {"iterations": 24, "guard": Guard(3, replies=8)}}
+LONGER = {stage: {"epochs": 12} for stage in STAGES} | {"ppo": {"iterations": 24, "guard": Guard(3, replies=8)}}
 
 
 def noisy(prompts, replies):

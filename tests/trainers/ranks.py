@@ -19,6 +19,7 @@ from tests.trainers.stages import STAGES, trainer
 SHARDED = {"lora": None, "micro_batch_tokens": 50}  # so that the ranks have unlike numbers of passes
 VARIANTS = {
     "head": ("ppo", {"critic": "head", "epochs": 1, "minibatches": 1}),
+    "mixed": ("ppo", {"critic": "none", "mixed": True, "pretrain_batch_size": 3, "iterations": 2, "guard": None}),
     "recomputed": ("sft", {"activation_checkpointing": True}),
 }
 

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split, write_report
+from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split, UserError, write_report
 from rlhf.evaluation.traits import with_traits
 from rlhf.trainers.guard import Watch
 from tests import tiny
@@ -16,13 +16,16 @@ from tests.conftest import FAST
 PROMPTS = [row["question"] for row in tiny.questions(300)]
 
 
-def replies(luck, count=64, reward=0.0, judge=0.0, kl=1.0, length=20, stop=0.9, empty=0.0, words=500, loop=False):
+def replies(
+    luck, count=64, reward=0.0, judge=0.0, kl=1.0, length=20, stop=0.9, empty=0.0, words=500, loop=False, members=()
+):
     """Noisy rows, as a policy with these means would give."""
     rows = []
     for _ in range(count):
         silent, tokens = luck.random() < empty, luck.integers(words, size=1 + luck.poisson(length - 1)).tolist()
         row = {"reply": "" if silent else "text", "tokens": tokens[:3] * (length // 3) if loop else tokens}
         scores = {name: luck.normal(mean, 1) for name, mean in (("reward", reward), ("judge", judge))}
+        scores |= {f"member/e/{n}": luck.normal(mean, 0.2) for n, mean in enumerate(members)}
         rows.append(row | scores | {"finished": luck.random() < stop, "kl": luck.normal(kl, 1 + kl / 2)})
     return with_traits(rows)
 
@@ -153,3 +156,29 @@ def test_a_checkpoint_without_the_guards_state_goes_on_unguarded(sft, tmp_path, 
         {k: v.clone() for k, v in load_file(path).items() if "watcher" not in k}, path, {"rlhf": json.dumps(place)}
     )
     assert ppo.train().guard is None
+
+
+@pytest.mark.parametrize(
+    ("gains", "stopped"), [((6, 0, 0), True), ((3, 3, -1), True), ((4, 5, 6), False), ((0, 0, 0), False)]
+)
+def test_an_ensemble_whose_members_part_stops_the_run_whatever_their_offsets(gains, stopped):
+    def story(step):
+        members = np.array(gains) * (step >= 10)
+        return {"reward": members.mean(), "members": members + np.array([0, 100, -7])}
+
+    outcome, _ = watched(story)
+    assert outcome["stopped"] == stopped and list(outcome["symptoms"]) == ["max_disagreement"] * stopped
+
+
+def test_a_stage_stored_before_a_limit_or_an_input_existed_is_the_same_run(sft, tmp_path):
+    def trainer(**options):
+        config = PPOConfig(iterations=1, max_new_tokens=4, **FAST)
+        return PPOTrainer(sft().model, PROMPTS[:30], config, rewards=[tiny.letters], output=tmp_path, **options)
+
+    first, stored = trainer().train(), json.loads((tmp_path / "settings.json").read_text())
+    del stored["config"]["guard"]["max_disagreement"], stored["inputs"]["pretraining data"], stored["inputs"]["columns"]
+    del stored["config"]["estimator"], stored["config"]["pretrain_weight"], stored["config"]["pretrain_batch_size"]
+    (tmp_path / "settings.json").write_text(json.dumps(stored))
+    assert trainer().train() == first
+    with pytest.raises(UserError, match="the pretraining data changed"):
+        trainer(pretrain_data=tiny.questions(20)).train()

@@ -225,7 +225,8 @@ def test_adding_100_to_every_score_changes_nothing(critic, sft, reward, tmp_path
         assert high[name] == pytest.approx(low[name], rel=1e-2, abs=1e-4)
 
 
-def test_a_one_step_policy_reaches_the_closed_form_optimum(model):
+@pytest.mark.parametrize("critic", ["head", "none"])
+def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
     """The optimum is the reference's distribution times exp(reward / coefficient)."""
 
     def has_a(prompts, replies):
@@ -241,6 +242,7 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(model):
         learning_rate=3e-3,
         warmup=0.05,
         kl=KL(0.5),
+        critic=critic,
         **settings,
     )
     iterate(ppo, 120)

@@ -10,7 +10,7 @@ import torch
 
 from rlhf import UserError
 from rlhf.engine.machine import Machine
-from rlhf.recipe import BUNDLED
+from rlhf.recipe.loading import BUNDLED
 from tests import tiny
 from tests.trainers.ranks import SHARDED, VARIANTS, before_step, terminate
 from tests.trainers.stages import STAGES, trainer
@@ -37,8 +37,8 @@ def test_two_ranks_take_the_same_steps_as_one_and_fail_together(sharded, where, 
     for name, (stage, own) in ({stage: (stage, {}) for stage in STAGES} | VARIANTS).items():
         alone, together = (trainer(stage, start, at / name, **settings, **own).train() for at in (tmp_path, two))
         assert_same_updates(tmp_path / name, two / name)
-        figure = {"sft": "loss", "reward": "log_loss", "ppo": "reward_after"}[stage]
-        assert getattr(together, figure) == pytest.approx(getattr(alone, figure), rel=1e-3)
+        figure = {"sft": "loss", "reward": "log_loss", "dpo": "kl", "ppo": "reward_after"}[stage]
+        assert getattr(together, figure) == pytest.approx(getattr(alone, figure), rel=1e-3, abs=1e-4)
     for stage in STAGES:
         assert len(metrics(two / f"to-one-{stage}")) == (1 if stage == "ppo" else 3)
         trainer(stage, start, two / f"to-one-{stage}", **settings).train()

@@ -8,8 +8,9 @@ from dataclasses import asdict, fields
 from typing import Any, TypeAlias
 
 from rlhf.config import Reward, SharedConfig
+from rlhf.data.read import Data, prompt_columns
 from rlhf.errors import UserError
-from rlhf.evaluation.config import JudgeConfig, ScoreConfig
+from rlhf.evaluation.config import JudgeConfig, ScoreConfig, names_function
 from rlhf.evaluation.judges.base import Judge, ScoreJudge
 from rlhf.evaluation.judges.endpoint import EndpointJudge
 from rlhf.evaluation.judges.local import LocalJudge
@@ -18,15 +19,15 @@ from rlhf.evaluation.lineup import short_names
 from rlhf.models.folders import resolve
 from rlhf.models.preflight import check_weights, classifies
 from rlhf.rewards.function import load_function
-from rlhf.rewards.weighted import RewardLike, term_of
+from rlhf.rewards.sources import RewardLike, term_of, terms_of
 
-JudgeLike: TypeAlias = RewardLike | Callable[[list[Any], list[str], list[str]], Any]
+JudgeLike: TypeAlias = RewardLike | list[RewardLike] | Callable[[list[Any], list[str], list[str]], Any]
 
 SCORING = tuple(field.name for field in fields(ScoreConfig))
 
 
-def judge_of(judge: JudgeLike, config: JudgeConfig) -> Judge:
-    """Text names an endpoint by its URL, a function as FILE.py:NAME or MODULE:NAME, or a model."""
+def judge_of(judge: JudgeLike, config: JudgeConfig, prompts: Data = ()) -> Judge:
+    """Text names an endpoint by its URL, a function as FILE.py:NAME or MODULE:NAME, or a model. A list is a sum."""
 
     def takes(kind: str, *settings: str) -> None:
         for name, default in asdict(JudgeConfig()).items():
@@ -36,7 +37,7 @@ def judge_of(judge: JudgeLike, config: JudgeConfig) -> Judge:
     if isinstance(judge, str) and re.match(r"https?://", judge, re.IGNORECASE):
         takes("an endpoint", *(field.name for field in fields(config) if field.name not in SCORING))
         return EndpointJudge(judge, config)
-    if isinstance(judge, str) and ":" in judge and not os.path.exists(judge):
+    if isinstance(judge, str) and names_function(judge):
         judge = load_function(judge)
     if isinstance(judge, str | os.PathLike):
         (name,), folder = short_names([judge]), resolve(judge)
@@ -46,15 +47,23 @@ def judge_of(judge: JudgeLike, config: JudgeConfig) -> Judge:
             return LocalJudge(name, folder, config.criteria)
         takes("a reward model or classifier", *SCORING)
         reward = Reward(model=folder, **{setting: getattr(config, setting) for setting in SCORING})
-        return ScoreJudge(term_of(reward, SharedConfig()), name)
-    if _takes_two_replies(judge):
+        return ScoreJudge([term_of(reward, SharedConfig())], name)
+    if _takes_two_replies(judge, prompts):
         takes("a function of two replies")
         return FunctionJudge(judge)
     takes("a reward", "weight")
-    term = term_of((judge, config.weight), SharedConfig())
-    return ScoreJudge(term, short_names([term.model.name])[0] if term.model else term.name)
+    terms = terms_of(
+        [(each, config.weight) for each in (judge if isinstance(judge, list) else [judge])], SharedConfig()
+    )
+    names = [short_names([term.models[0].name])[0] if len(term.models) == 1 else term.name for term in terms]
+    return ScoreJudge(terms, " + ".join(names))
 
 
-def _takes_two_replies(judge: Any) -> bool:
+def _takes_two_replies(judge: Any, prompts: Data) -> bool:
+    """A function of three arguments does, unless only its last is named after a column of the prompts."""
     parameters = inspect.signature(judge).parameters.values() if callable(judge) else ()
-    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) == 3
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if len(needed) != 3:
+        return False
+    columns = prompt_columns(prompts)
+    return columns.has(needed[1]) or not columns.has(needed[2])

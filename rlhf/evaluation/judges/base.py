@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlhf.console import working
-from rlhf.data.records import Prompt
+from rlhf.data.records import PromptRow
+from rlhf.data.wanted import NO_COLUMNS
 from rlhf.evaluation.intervals import credit
-from rlhf.rewards.weighted import Term, weighted_sum
+from rlhf.rewards.term import Term, origins_of, probe, wanted_by, weighted_sum
 
 
 class Verdict(NamedTuple):
@@ -19,16 +20,17 @@ class Verdict(NamedTuple):
 
 class Judge(ABC):
     name: str
-    origin: str | None = None  # as a PPO run records its rewards
-    folder: str | None = None  # its model, if that may be one that was trained here
+    origins: Sequence[str] = ()  # as a PPO run records its rewards
+    folders: Sequence[str] = ()  # its models, which may have been trained here
+    wanted = NO_COLUMNS
 
     @abstractmethod
-    def probe(self, prompt: Prompt) -> None:
+    def probe(self, row: PromptRow) -> None:
         """Fail now, if it would after the replies have been sampled."""
 
     @abstractmethod
     def verdicts(
-        self, prompts: Sequence[Prompt], replies: Sequence[Sequence[str]], pairs: Sequence[tuple[int, int]]
+        self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]], pairs: Sequence[tuple[int, int]]
     ) -> list[list[Verdict]]:
         """For each pair of models, a verdict on each prompt. `replies[model][n]` answers `prompts[n]`."""
 
@@ -42,23 +44,17 @@ class Judge(ABC):
 
 
 class ScoreJudge(Judge):
-    def __init__(self, term: Term, name: str) -> None:
-        self.term, self.name, self.origin = term, name, term.origin
-        self.folder = term.model.name if term.model else None
+    def __init__(self, terms: Sequence[Term], name: str) -> None:
+        self.terms, self.name, self.origins, self.wanted = terms, name, origins_of(terms), wanted_by(terms)
+        self.folders = [model.name for term in terms for model in term.models]
 
-    def probe(self, prompt: Prompt) -> None:
-        if not self.term.model:
-            self.term([prompt], ["Hello."])
+    def probe(self, row: PromptRow) -> None:
+        probe(self.terms, row.prompt, row.columns)
 
     def verdicts(
-        self, prompts: Sequence[Prompt], replies: Sequence[Sequence[str]], pairs: Sequence[tuple[int, int]]
+        self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]], pairs: Sequence[tuple[int, int]]
     ) -> list[list[Verdict]]:
-        # Each distinct reply once, so that equal ones tie to the last bit; and a prompt's together, to share it.
-        distinct = list(dict.fromkeys((n, each[n]) for n in range(len(prompts)) for each in replies))
-        with working(f"{self.name}: scoring {len(distinct):,} replies"):
-            numbers = weighted_sum([self.term], [prompts[n] for n, _ in distinct], [text for _, text in distinct])
-        scores = dict(zip(distinct, numbers.tolist(), strict=True))
-        self._scores = [[scores[place] for place in enumerate(each)] for each in replies]
+        self._scores = scores_by(self.terms, prompts, replies, self.name)
         return [
             [
                 Verdict(float(credit(a - b)), {"scores": [a, b]})
@@ -69,3 +65,16 @@ class ScoreJudge(Judge):
 
     def scores(self, model: int) -> np.ndarray:
         return np.array(self._scores[model])
+
+
+def scores_by(
+    terms: Sequence[Term], prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]], name: str
+) -> list[list[float]]:
+    """The weighted sum for each `replies[model][n]`, which answers `prompts[n]`."""
+    # Each distinct reply once, so that equal ones tie to the last bit; and a prompt's together, to share it.
+    distinct = list(dict.fromkeys((n, each[n]) for n in range(len(prompts)) for each in replies))
+    rows, texts = [prompts[n] for n, _ in distinct], [text for _, text in distinct]
+    with working(f"{name}: scoring {len(distinct):,} replies"):
+        numbers = weighted_sum(terms, [row.prompt for row in rows], texts, [row.columns for row in rows])
+    scores = dict(zip(distinct, numbers.tolist(), strict=True))
+    return [[scores[place] for place in enumerate(each)] for each in replies]

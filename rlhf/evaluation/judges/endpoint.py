@@ -15,7 +15,7 @@ from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 
 from rlhf.console import progress, say
-from rlhf.data.records import Prompt
+from rlhf.data.records import PromptRow
 from rlhf.errors import UserError
 from rlhf.evaluation.config import JudgeConfig
 from rlhf.evaluation.judges.pairwise import Answer, PairwiseJudge, Question
@@ -68,7 +68,7 @@ class EndpointJudge(PairwiseJudge):
         self._session.mount(f"{parts.scheme}://", HTTPAdapter(pool_maxsize=config.requests, max_retries=retry))
         self._failures_in_a_row, self._last_failure = 0, ""
 
-    def probe(self, prompt: Prompt) -> None:
+    def probe(self, row: PromptRow) -> None:
         try:
             self._ask(Question("One, two,", " three.", " seven."))
         except Unanswered as reason:

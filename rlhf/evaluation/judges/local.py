@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf.config import SharedConfig
 from rlhf.console import progress
 from rlhf.data.encoding import Passage
-from rlhf.data.records import Prompt
+from rlhf.data.records import PromptRow
 from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
 from rlhf.evaluation.intervals import credit
@@ -18,15 +18,15 @@ LONGEST, BATCH = 16384, 32
 
 class LocalJudge(PairwiseJudge):
     def __init__(self, name: str, folder: str, criteria: str) -> None:
-        self.name, self.folder, self.criteria = name, folder, criteria
+        self.name, self.folders, self.criteria = name, [folder], criteria
         self.encoder = load_encoder(folder, LONGEST)
 
-    def probe(self, prompt: Prompt) -> None:
-        self._passages(Question(prompt, "Hello.", "Goodbye."))
+    def probe(self, row: PromptRow) -> None:
+        self._passages(Question(row.prompt, "Hello.", "Goodbye."))
 
     def answers(self, questions: Sequence[Question]) -> list[Answer]:
         """A question that is too long for the model fails: cutting it could cut what decides it."""
-        policy = Policy(str(self.folder), self.encoder, Machine(), SharedConfig(), train=False)
+        policy = Policy(self.folders[0], self.encoder, Machine(), SharedConfig(), train=False)
         starts = range(0, len(questions), BATCH)
         answers: list[Answer] = []
         with progress(self.name, len(starts)) as advance:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from rlhf.data.records import Message, Prompt
+from rlhf.data.records import Message, Prompt, PromptRow
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import credit
 from rlhf.evaluation.judges.base import Judge, Verdict
@@ -40,12 +40,12 @@ class PairwiseJudge(Judge):
     def answers(self, questions: Sequence[Question]) -> list[Answer]: ...
 
     def verdicts(
-        self, prompts: Sequence[Prompt], replies: Sequence[Sequence[str]], pairs: Sequence[tuple[int, int]]
+        self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]], pairs: Sequence[tuple[int, int]]
     ) -> list[list[Verdict]]:
         wanted = [[(n, replies[a][n], replies[b][n]) for n in range(len(prompts))] for a, b in pairs]
         orders = (each for row in wanted for n, a, b in row if a != b for each in ((n, a, b), (n, b, a)))
         asked = sorted(set(orders))
-        answers = dict(zip(asked, self.answers([Question(prompts[n], a, b) for n, a, b in asked]), strict=True))
+        answers = dict(zip(asked, self.answers([Question(prompts[n].prompt, a, b) for n, a, b in asked]), strict=True))
         self._account = Counter({"asked": len(asked), "unparsable": 0, "failed": 0, "order_decided": 0})
         self._account.update(answer for answer in answers.values() if isinstance(answer, str))
         return [
@@ -71,8 +71,8 @@ class FunctionJudge(PairwiseJudge):
     def __init__(self, function: Any) -> None:
         self.function, self.name = function, name_of(function)
 
-    def probe(self, prompt: Prompt) -> None:
-        self.answers([Question(prompt, "Hello.", "Goodbye.")])
+    def probe(self, row: PromptRow) -> None:
+        self.answers([Question(row.prompt, "Hello.", "Goodbye.")])
 
     def answers(self, questions: Sequence[Question]) -> list[Answer]:
         if not questions:

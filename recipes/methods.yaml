@@ -1,0 +1,22 @@
+# Best-of-n, DPO and PPO on the detoxification task, in one report. The data is that of detox.yaml.
+# rlhf run methods --reward.data comparisons.jsonl --ppo.data openings.jsonl --compare.judge JUDGE
+model: openai-community/gpt2
+chat: false
+
+reward:
+  batch_size: 8
+  learning_rate: 1e-3
+
+dpo: # on the reward stage's comparisons
+  epochs: 0.5
+  batch_size: 8
+  max_new_tokens: 20
+
+ppo: # add --ppo.critic none for RLOO, and then --ppo.estimator grpo for GRPO
+  iterations: 30
+  max_new_tokens: 20
+  kl: {coefficient: 0.2}
+
+compare:
+  best_of: 4
+  limit: 400

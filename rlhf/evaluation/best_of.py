@@ -1,0 +1,31 @@
+"""Best-of-n: several replies are drawn, and a reward picks one (Stiennon et al., 2020)."""
+
+import math
+from collections.abc import Sequence
+
+from rlhf.data.records import PromptRow
+from rlhf.engine.sampler import Sample
+from rlhf.evaluation.answers import reply_text
+from rlhf.evaluation.judges.base import scores_by
+from rlhf.rewards.term import Term
+
+
+def best_of(prompts: Sequence[PromptRow], drawn: Sequence[Sequence[Sample]], terms: Sequence[Term]) -> list[int]:
+    """Which of each prompt's replies is best.
+
+    Whatever the scores, a reply with text beats an empty one, and a chat reply that stops beats one that is cut off.
+    """
+    texts = [[reply_text(row.prompt, each) for each in own] for row, own in zip(prompts, drawn, strict=True)]
+    if len(texts[0]) == 1:
+        return [0] * len(prompts)
+    scores = scores_by(terms, prompts, list(zip(*texts, strict=True)), "best-of-n")
+
+    def merit(at: int, n: int) -> tuple[bool, bool, float]:
+        return bool(texts[at][n].strip()), drawn[at][n].finished or isinstance(prompts[at].prompt, str), scores[n][at]
+
+    return [max(range(len(own)), key=lambda n: merit(at, n)) for at, own in enumerate(drawn)]
+
+
+def most_kl(count: int) -> float:
+    """From the model that drew them. It is exact where no two replies tie, and otherwise a bound."""
+    return math.log(count) - (count - 1) / count

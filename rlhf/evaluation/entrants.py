@@ -1,0 +1,75 @@
+"""The replies that a comparison judges: each model's, measured under the first."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlhf.console import working
+from rlhf.data.encoding import Passage
+from rlhf.data.records import Prompt, PromptRow
+from rlhf.engine.policy import Policy
+from rlhf.engine.sampler import Sample
+from rlhf.evaluation.answers import measured, reply_text
+from rlhf.evaluation.best_of import best_of, most_kl
+from rlhf.evaluation.lineup import Lineup
+from rlhf.evaluation.traits import Row, with_traits
+from rlhf.rewards.term import Term, origins_of
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    rows: list[Row]
+    origins: Sequence[str]  # of the rewards that shaped its replies
+
+    @property
+    def replies(self) -> list[str]:
+        return [row["reply"] for row in self.rows]
+
+
+def entrants_of(
+    lineup: Lineup,
+    asking: Sequence[PromptRow],
+    ids: Sequence[Sequence[list[int]]],
+    count: int | None,
+    rewards: Sequence[Term],
+) -> list[Entrant]:
+    """The models, with the first one's best of `count` after it.
+
+    `asking` has a prompt for each reply, and `ids` each prompt once. Different models draw independently; a model
+    that is named twice gives the same replies.
+    """
+    prompts, samples, entrants = [row.prompt for row in asking], len(asking) // len(ids[0]), []
+    first = lineup.load(0, chat := not isinstance(prompts[0], str))
+
+    def rows_of(name: str, drawn: Sequence[Sample], same: bool, kl_at: float | None) -> list[Row]:
+        passages = [
+            Passage.of_reply(ids[0][n // samples], each.passage.targets.tolist())
+            if same
+            else _retold(first, prompts[n], ids[0][n // samples], each)
+            for n, each in enumerate(drawn)
+        ]
+        with working(f"{name}: measuring the replies under {lineup.names[0]}"):
+            return with_traits(measured(prompts, drawn, first, passages, kl_at=kl_at, loss=True))
+
+    for at, name in enumerate(lineup.names):
+        drawn = lineup.draw(at, lineup.load(at, chat) if at else first, ids[at], samples, lineup.first_twin(at))
+        gc.collect()
+        same = lineup.encoders[at].tokenizer.get_vocab() == first.encoder.tokenizer.get_vocab()
+        rows = rows_of(name, drawn, same, lineup.temperature if same and at else None)
+        entrants.append(Entrant(name, rows, lineup.notes[at].get("rewards", [])))
+    if count:
+        name = f"best of {count}"
+        drawn = lineup.draw(0, first, ids[0], samples * count, len(entrants))
+        groups = [drawn[start : start + count] for start in range(0, len(drawn), count)]
+        best = [own[n] for own, n in zip(groups, best_of(asking, groups, rewards), strict=True)]
+        rows = [row | {"kl": most_kl(count)} for row in rows_of(name, best, True, None)]
+        entrants.insert(1, Entrant(name, rows, [*entrants[0].origins, *origins_of(rewards)]))
+    return entrants
+
+
+def _retold(reader: Policy, prompt: Prompt, ids: list[int], drawn: Sample) -> Passage:
+    """A reply from a model with another tokenizer, in the reader's tokens."""
+    *words, end = reader.encoder.turn(prompt, reply_text(prompt, drawn)).targets.tolist()
+    tokens = [*words, end] if drawn.finished or not words else words
+    return Passage.of_reply(ids, tokens[: reader.encoder.max_length - len(ids)])

@@ -1,0 +1,88 @@
+"""A run's methods beside each other: its SFT model, best-of-n, DPO and PPO, on the same held-out prompts."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.config import DPOConfig, MethodsConfig, PPOConfig, SharedConfig
+from rlhf.console import say
+from rlhf.data.read import Data, read_prompt_rows
+from rlhf.engine.stage import digest, write_json
+from rlhf.errors import UserError
+from rlhf.evaluation.compare import compare
+from rlhf.evaluation.config import CompareConfig
+from rlhf.evaluation.stages import title_of
+from rlhf.evaluation.standings import methods_in_words
+from rlhf.models.folders import identity, resolve
+from rlhf.models.tokenizers import load_encoder
+from rlhf.rewards.sources import RewardLike, terms_of
+from rlhf.rewards.term import Term, fingerprints, wanted_by
+from rlhf.stored import METHODS, METHODS_FORMAT, StoredStage, stages_in, stamps, stored_methods
+
+NO_SECOND_OPINION = (
+    "The judge is the reward, which flatters the methods that optimise it. Set compare.judge for another."
+)
+
+
+@dataclass(frozen=True)
+class Methods:
+    """Making one checks the prompts, so that a mistake shows before any stage trains."""
+
+    run: Path
+    start: str  # the SFT model, or what stands in for it
+    policies: Sequence[str]  # stages
+    prompts: Data
+    rewards: Sequence[RewardLike]
+    judge: RewardLike | None
+    config: MethodsConfig
+    sampling: DPOConfig | PPOConfig
+
+    def __post_init__(self) -> None:
+        self._digest([each for each in (*self.rewards, self.judge) if isinstance(each, Term)])
+
+    def compare(self) -> None:
+        """Write methods.json, unless it is of these same models, prompts and settings."""
+        rewards = terms_of(self.rewards, SharedConfig())
+        judges = terms_of([self.judge], SharedConfig()) if self.judge else rewards
+        models = {"SFT" if Path(self.start).parent == self.run / "sft" else "start": self.start}
+        models |= {title_of(StoredStage(self.run / stage)): str(self.run / stage) for stage in self.policies}
+        config = self._settings(bool(rewards))
+        identities = [identity(resolve(model)) for model in models.values()]
+        key = digest(
+            [identities, fingerprints(rewards), fingerprints(judges), asdict(config), self._digest(rewards + judges)]
+        )
+        if not (stored := stored_methods(self.run)) or stored["digest"] != key:
+            say(f"compare: {', '.join(models)}" + f" and the best of {config.best_of}" * bool(config.best_of))
+            try:
+                found = compare(models, self.prompts, list(judges), config, rewards=rewards).as_dict()
+            except UserError as error:
+                raise UserError(f"every stage is finished, but `compare` failed: {error}") from error
+            for row, seconds in zip(found["models"], self._seconds(rewards, config), strict=True):
+                row["seconds"] = seconds
+            if not self.judge:
+                found["notes"] = [NO_SECOND_OPINION, *found["notes"][len(found["judge"]["trained_against"]) :]]
+            about = {"format": METHODS_FORMAT, "digest": key, "stages": stamps(self.run, stages_in(self.run))}
+            write_json(self.run / METHODS, stored := about | found)
+        say("compare: " + "\n  ".join(methods_in_words(stored)))
+
+    def _digest(self, terms: Sequence[Term]) -> str:
+        rows = read_prompt_rows(self.prompts, chat=self.sampling.chat, wanted=wanted_by(terms))
+        return digest([row.prompt, row.columns] for row in rows)
+
+    def _settings(self, rewarded: bool) -> CompareConfig:
+        sampling, tokens = self.sampling, self.sampling.max_new_tokens
+        if isinstance(sampling, DPOConfig):
+            tokens = sampling.reply_tokens(load_encoder(resolve(self.start), sampling.max_length).max_length)
+        shared: dict[str, Any] = {
+            name: getattr(sampling, name) for name in ("temperature", "max_length", "seed", "system")
+        }
+        own: dict[str, Any] = asdict(self.config) | ({} if rewarded else {"best_of": None})
+        return CompareConfig(max_new_tokens=tokens, chat=None if sampling.chat else False, **shared, **own)
+
+    def _seconds(self, rewards: Sequence[Term], config: CompareConfig) -> list[float]:
+        """What each method trained for after SFT, with any reward model of this run's that it optimises."""
+        folders = {Path(model.name).parent for term in rewards for model in term.models}
+        rewarding = sum(StoredStage(folder).seconds for folder in folders if folder.parent == self.run.resolve())
+        own = [StoredStage(self.run / stage).seconds + rewarding * (stage == "ppo") for stage in self.policies]
+        return [0.0, *[rewarding] * bool(config.best_of), *own]

@@ -1,0 +1,59 @@
+"""Where scores come from. Each source key of `Reward` has a module here, whose `opened` gives its `Term`."""
+
+import importlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+
+from rlhf.config import Reward, SharedConfig
+from rlhf.errors import UserError
+from rlhf.rewards.function import RewardFunction
+from rlhf.rewards.model import RewardModel
+from rlhf.rewards.sources.function import FunctionTerm
+from rlhf.rewards.sources.model import ModelTerm
+from rlhf.rewards.term import Term
+
+# A model's name or folder, a `RewardModel`, a function, a `Reward` or a dict of its keys; or (any of those, weight).
+RewardLike: TypeAlias = str | os.PathLike | RewardFunction | Reward | Term | Mapping[str, Any] | tuple[Any, float]
+
+
+def term_of(reward: RewardLike, config: SharedConfig) -> Term:
+    plain, weight = _spelled_out(reward)
+    if isinstance(plain, Reward):
+        term = importlib.import_module(f"{__name__}.{plain.source}").opened(plain, config)
+        weight *= plain.weight
+    elif isinstance(plain, torch.nn.Module) and hasattr(plain, "config"):
+        term = ModelTerm.of(RewardModel(plain, config=config))
+    elif isinstance(plain, RewardModel):
+        term = ModelTerm.of(plain)
+    else:
+        term = plain if isinstance(plain, Term) else FunctionTerm.of(plain)
+    return replace(term, weight=term.weight * weight)
+
+
+def terms_of(rewards: Iterable[RewardLike], config: SharedConfig) -> list[Term]:
+    """The terms, named apart."""
+    terms = [term_of(reward, config) for reward in rewards]
+    names = [term.name for term in terms]
+    return [replace(t, name=f"{t.name}_{at + 1}") if names.count(t.name) > 1 else t for at, t in enumerate(terms)]
+
+
+def opened_early(reward: RewardLike, config: SharedConfig) -> RewardLike:
+    """Its term, unless it names models, which an earlier stage may have yet to write."""
+    plain, _ = _spelled_out(reward)
+    return reward if isinstance(plain, Reward) and plain.models else term_of(reward, config)
+
+
+def _spelled_out(reward: Any) -> tuple[Any, float]:
+    if isinstance(reward, tuple) and len(reward) == 2:
+        plain, weight = _spelled_out(reward[0])
+        return plain, weight * reward[1]
+    if isinstance(reward, str | os.PathLike):
+        return Reward(model=os.fspath(reward)), 1.0
+    try:
+        return Reward(**reward) if isinstance(reward, Mapping) else reward, 1.0
+    except TypeError as error:
+        raise UserError(f"a reward's keys are {', '.join(Reward.__dataclass_fields__)}: {error}.") from error

@@ -1,0 +1,36 @@
+"""One reward model or classifier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from rlhf.config import Reward, SharedConfig
+from rlhf.data.records import Prompt
+from rlhf.models.folders import identity
+from rlhf.rewards.model import RewardModel
+from rlhf.rewards.term import RowColumns, Term
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelTerm(Term):
+    model: RewardModel
+
+    @classmethod
+    def of(cls, model: RewardModel) -> Self:
+        return cls(name=model.label or ("model" if model.notes else Path(model.name).name), model=model)
+
+    def scores(self, prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns) -> list[float]:
+        return self.model(prompts, replies)
+
+    def fingerprint(self) -> list[Any]:
+        return [identity(self.model.name), self.model.label, self.model.logit, self.model.reply_only]
+
+    @property
+    def models(self) -> list[RewardModel]:
+        return [self.model]
+
+
+def opened(reward: Reward, config: SharedConfig) -> ModelTerm:
+    options: dict[str, Any] = {"label": reward.label, "logit": reward.logit, "reply_only": reward.reply_only}
+    return ModelTerm.of(RewardModel(str(reward.model), config=config, **options))

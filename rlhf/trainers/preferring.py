@@ -1,0 +1,55 @@
+"""Comparisons under the preference loss. The reward model and DPO differ only in what a reply's score is."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from rlhf.data.encoding import Passage
+from rlhf.data.read import read_comparisons
+from rlhf.data.records import Comparison
+from rlhf.data.shelf import Shelved
+from rlhf.data.splits import split_key
+from rlhf.engine.machine import Machine
+from rlhf.evaluation.accuracy import Pairs, longer_wins
+from rlhf.objectives.preference import Win
+from rlhf.rewards.contests import Contest
+from rlhf.trainers.supervised import passages_of
+
+
+class ReadsComparisons:
+    read = staticmethod(read_comparisons)
+
+    @staticmethod
+    def key(row: Comparison) -> int:
+        return split_key(row.prompt)
+
+    @staticmethod
+    def shelved(contest: Contest) -> Shelved:
+        return contest.passages, (contest.prompt, contest.replies, contest.wins)
+
+    @staticmethod
+    def unshelved(passages: list[Passage], rest: Any) -> Contest:
+        prompt, replies, wins = rest
+        return Contest(prompt, replies, passages, [Win(*win) for win in wins])
+
+
+def divisor_for(train: Sequence[Contest]) -> Callable[[list[Contest]], float]:
+    """By the data's mean weight, not the step's: otherwise a step of light votes would count as much as any other."""
+    weight = sum(win.weight for contest in train for win in contest.wins) / len(train)
+    return lambda contests: weight * len(contests)
+
+
+def favours_longer(train: Sequence[Contest]) -> bool:
+    return longer_wins(Pairs.of((c.key, c.replies, [0.0] * len(c.replies), c.wins) for c in train))
+
+
+def scored(
+    contests: Sequence[Contest], scores_of: Callable[[list[Passage]], Sequence[Tensor]], machine: Machine
+) -> list[tuple]:
+    """What `Pairs.of` takes, on every rank."""
+    mine = machine.share(contests)
+    outputs = iter(scores_of(passages_of(mine)))
+    scores = machine.gather([[output.item() for output in islice(outputs, len(c.passages))] for c in mine])
+    return [(c.key, c.replies, each, c.wins) for c, each in zip(contests, scores, strict=True)]
