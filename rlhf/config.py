@@ -188,7 +188,7 @@ class Guard:
     patience: int = 5
     """Iterations that a policy may stay unhealthy before the run stops."""
     max_kl: float | None = None
-    """Nats a reply. Default: the largest of 15, 0.6 a token and twice kl.target."""
+    """Nats a reply. Default: the start's plus 15, or plus 0.6 a token, or twice kl.target, whichever is most."""
     max_length_change: float = 3.0
     """Times that the mean length may grow or shrink."""
     max_unfinished: float = 0.4
@@ -211,6 +211,14 @@ class Guard:
         check_within(self, "patience", 0)
         check_within(self, "max_kl", 0, above=True)
         check_within(self, "max_unfinished max_repetition max_empty min_diversity", 0, 1)
+
+
+def out_of_patience(iteration: int, ill_since: int | None, patience: int) -> bool:
+    return ill_since is not None and iteration - ill_since >= patience
+
+
+def estimator_name(critic: str, estimator: str | None) -> str:
+    return estimator or ("rloo" if critic == "none" else "gae")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,7 +264,7 @@ class PPOConfig(StageConfig):
     """Default: the policy's rate for separate, and 1e-3 for head."""
     critic_warmup: int = 0
     """Iterations at the start in which only the critic learns."""
-    pretrain_weight: float = 0.5
+    pretrain_weight: float = 0.1
     """Weight of the language-modelling loss on pretrain_data; 0 only measures it."""
     pretrain_batch_size: int = 8
     """Rows of pretrain_data in an optimiser step, over all ranks. A long text is a row for each max_length."""
@@ -331,9 +339,13 @@ class Reward:
     combine: Literal["mean", "worst"] = "mean"
     """How an ensemble's scores become one."""
 
+    @classmethod
+    def sources(cls) -> list[str]:
+        return [each.name for each in fields(cls) if each.metadata == SOURCE]
+
     @property
     def source(self) -> str:
-        keys = [each.name for each in fields(self) if each.metadata == SOURCE]
+        keys = self.sources()
         if len(given := [key for key in keys if getattr(self, key) is not None]) != 1:
             raise UserError(f"each reward needs either {' or '.join(f'`{key}`' for key in keys)}.")
         return given[0]

@@ -15,10 +15,10 @@ from rlhf.engine.stage import Stage
 from rlhf.errors import UserError
 from rlhf.evaluation.methods import Methods
 from rlhf.models.folders import identity, resolve
-from rlhf.recipe.sections import OWN_REWARD, POLICIES, RUN_WIDE, Recipe, Section, later_than
+from rlhf.recipe.sections import OWN_REWARD, RUN_WIDE, Recipe, Section, later_than
 from rlhf.report.page import write_report
 from rlhf.rewards.sources import RewardLike, term_of
-from rlhf.stored import folders_of
+from rlhf.stored import POLICIES, folders_of
 from rlhf.trainers.base import Result, Trainer
 from rlhf.trainers.dpo import DPOTrainer
 from rlhf.trainers.fitness import check_kinds
@@ -49,12 +49,17 @@ def run_recipe(
         source = _to_extend(recipe, trainers[stage]) if recipe.stages[stage].kind == extend else None
         results[stage] = trainers.pop(stage).train(source)
         gc.collect()  # the stage's models, before the next one loads its own
+    with machine.entangled():
+        machine.once(lambda: _conclude(recipe, methods))
+    return results
+
+
+def _conclude(recipe: Recipe, methods: Methods | None) -> None:
     try:
         if methods:
-            machine.once(methods.compare)
+            methods.compare()
     finally:
-        machine.once(lambda: write_report(recipe.output))
-    return results
+        write_report(recipe.output)
 
 
 def _checked_trainers(recipe: Recipe, stages: Sequence[str], machine: Machine) -> dict[str, Trainer]:

@@ -2,16 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlhf.errors import UserError
+from rlhf.jsonvalues import check_format
 
 FORMAT, METHODS_FORMAT = 2, 1  # of settings.json and methods.json
 STAGES = ("sft", "reward", "dpo", "ppo")
+POLICIES = ("dpo", "ppo")  # siblings: each starts from SFT, and neither from the other
 REPORT, METHODS = "report.html", "methods.json"
 CHECKPOINTS = ("checkpoint.safetensors", "checkpoint.previous.safetensors")  # the newest first
 
@@ -46,8 +47,7 @@ class StoredStage:
 
     def settings(self) -> dict[str, Any]:
         settings = self.parsed("settings.json")
-        if settings.get("format", 0) > FORMAT:
-            raise UserError(f"{self.folder} was written by a newer release of rlhf; upgrade to open it.")
+        check_format(settings, FORMAT, self.folder)
         return settings
 
     def summary(self) -> dict[str, Any]:
@@ -89,15 +89,13 @@ def stored_methods(run: Path) -> dict[str, Any] | None:
     if not (run / METHODS).is_file():
         return None
     methods = StoredStage(run).parsed(METHODS)
-    if methods["format"] > METHODS_FORMAT:
-        raise UserError(f"{run / METHODS} was written by a newer release of rlhf; upgrade to open it.")
-    return methods if methods["stages"] == stamps(run, methods["stages"]) else None
+    check_format(methods, METHODS_FORMAT, run / METHODS)
+    return methods if methods["stages"] == stamps(run) else None
 
 
-def stamps(run: Path, stages: Iterable[str]) -> dict[str, float | None]:
-    """What tells each of these stages from one that takes its place: no two runs take quite the same time."""
-    found = {name: StoredStage(run / name) for name in stages}
-    return {name: stage.summary()["seconds"] if stage.finished else None for name, stage in found.items()}
+def stamps(run: Path) -> dict[str, float | None]:
+    """What tells each of the run's stages from one that takes its place: no two take quite the same time."""
+    return {name: stage.summary()["seconds"] if stage.finished else None for name, stage in stages_in(run).items()}
 
 
 def stages_behind(model: str | os.PathLike) -> dict[str, StoredStage]:

@@ -62,7 +62,7 @@ class Curve:
 
     def _look(self, policy):
         prompts = [*self.trainer.splits.test, *self.trainer.splits.validation][: self.task.held_out]
-        rows = self.examiner.answers(policy, prompts, [Stream.VERDICT])
+        rows = self.examiner.replies(policy, prompts, [Stream.VERDICT])
         self.points.append([self.episodes, *(np.mean([row.get(key, 0) for row in rows]) for key in ("reward", "kl"))])
 
     def start(self):

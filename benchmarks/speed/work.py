@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
-from rlhf.data.encoding import answered
+from rlhf.data.messages import answered
 from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
 from rlhf.data.splits import split_key
 from rlhf.data.write import to_json

@@ -38,7 +38,7 @@ def main(name: str, arguments: list[str]) -> None:
     add_reward(parser, "whose mean is reported, and which picks for --best-of")
     options = parser.parse_args(arguments)
     config, judging = settings_from(options, CompareConfig), settings_from(options, JudgeConfig, "judge_")
-    output: Path | None = output_from(options, [options.prompts]) if options.output else None
+    output: Path | None = output_from(options, prompts_from(options)) if options.output else None
 
     from rlhf.evaluation.compare import compare
 

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from itertools import takewhile
 
 from rlhf.cli.parser import Parser, add_settings, command_parser, settings_from
-from rlhf.console import console, printable
+from rlhf.console import console, show
 from rlhf.data.formats import formats
 from rlhf.data.importing import import_comparisons
+from rlhf.data.messages import excerpt
 from rlhf.data.records import Comparison
 from rlhf.data.source import DataSource
 from rlhf.data.tally import PLACES_KEPT, Tally
@@ -41,8 +42,7 @@ def main(name: str, arguments: list[str]) -> None:
     examples = [line for comparison in summary.examples for line in _example(comparison)]
     use = "TRL's trainers read it" if options.to == "pairs" else "To train on it, make it a recipe's reward.data"
     lines = [*_account(tally), "", *_findings(quality), "", *examples, f"Wrote {options.output}. {use}."]
-    encoding = console.encoding
-    print(printable("\n".join(lines)).encode(encoding, "replace").decode(encoding))
+    show("\n".join(lines))
 
 
 def _parser(name: str) -> Parser:
@@ -92,7 +92,7 @@ def _findings(quality: LabelQuality) -> list[str]:
         found["agreement"] = f"{quality.agreement:.1%} on {quality.shared_pairs:,} pairs; Krippendorff's alpha {alpha}"
     if quality.least_agreeing:
         found["agree least"] = ", ".join(
-            f"{_excerpt(who.name)} ({who.agreement:.0%} on {who.shared_pairs:,} pairs)"
+            f"{excerpt(who.name, EXCERPT)} ({who.agreement:.0%} on {who.shared_pairs:,} pairs)"
             for who in quality.least_agreeing
         )
     return [f"{name:<19}{value}" for name, value in found.items()]
@@ -104,10 +104,5 @@ def _example(comparison: Comparison) -> list[str]:
     shared = sum(1 for _ in takewhile(bool, map(operator.eq, best, worst)))
     if shared > EXCERPT // 2:  # show where the two differ
         best, worst = (f"...{reply[shared - EXCERPT // 4 :]}" for reply in (best, worst))
-    asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    return [f"prompt  {_excerpt(asked)}", f"  won   {_excerpt(best)}", f"  lost  {_excerpt(worst)}", ""]
-
-
-def _excerpt(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= EXCERPT else f"{line[: EXCERPT - 3]}..."
+    shown = {"prompt": prompt, "  won": best, "  lost": worst}
+    return [*(f"{title:<8}{excerpt(text, EXCERPT)}" for title, text in shown.items()), ""]

@@ -7,6 +7,7 @@ from rlhf.cli.parser import add_settings, command_parser, settings_from
 from rlhf.console import say
 from rlhf.data.read import read_candidates
 from rlhf.data.tally import Tally
+from rlhf.data.write import check_not_read
 from rlhf.errors import UserError
 from rlhf.labeling.desk import Desk, LabelConfig
 from rlhf.labeling.pairs import NO_PAIRS, Pair, first_of_each_prompt, least_sure_first, make_pairs
@@ -28,8 +29,7 @@ def main(name: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     config = settings_from(options, LabelConfig)
     output = Path(options.output).expanduser()
-    if output.resolve() == Path(options.file).expanduser().resolve():
-        raise UserError(f"{output}: the votes need a file of their own. Give --output another name.")
+    check_not_read(output, options.file)
 
     pairs = _read_pairs(options.file, config.seed)
     with open_store(output) as store, listen(options.port) as listener:

@@ -1,4 +1,4 @@
-"""The argument parser that every command starts from."""
+"""The argument parser that the commands start from, and the flags that several of them share."""
 
 import typing
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from jsonargparse import ArgumentParser
 from rlhf.cli import COMMANDS
 from rlhf.config import Reward
 from rlhf.data.source import DataSource
-from rlhf.data.write import check_writable
+from rlhf.data.write import check_not_read, check_writable
 from rlhf.errors import UserError
 from rlhf.evaluation.config import ScoreConfig, names_function
 
@@ -79,10 +79,9 @@ def rewards_from(options: Any) -> list[Reward]:
     return [Reward(**{"function" if names_function(name) else "model": name}, **settings) for name in names]
 
 
-def output_from(options: Any, inputs: Collection[str]) -> Path:
+def output_from(options: Any, source: DataSource) -> Path:
     """`--output`, checked before any work is done."""
     output = Path(options.output).expanduser()
-    if output.resolve() in (Path(each).expanduser().resolve() for each in inputs):
-        raise UserError(f"{output} is also read, and the results need a file of their own. Give --output another name.")
+    check_not_read(output, source)
     check_writable(output, options.overwrite)
     return output

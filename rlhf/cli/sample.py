@@ -33,7 +33,7 @@ def main(name: str, arguments: list[str]) -> None:
     parser.add_argument("--best-of", type=int, help="Write only the best of this many replies, as data for SFT.")
     add_reward(parser, "which picks for --best-of")
     options = parser.parse_args(arguments)
-    config, output = settings_from(options, SampleConfig), output_from(options, [options.prompts])
+    config, output = settings_from(options, SampleConfig), output_from(options, prompts_from(options))
     (_to_label if options.best_of is None else _to_distil)(options, config, output)
 
 

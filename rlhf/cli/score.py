@@ -6,6 +6,7 @@ from typing import Any
 
 from rlhf.cli.parser import add_settings, command_parser, output_from, settings_from
 from rlhf.console import say, show
+from rlhf.data.messages import excerpt
 from rlhf.data.read import holds_votes, read_replies
 from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
@@ -30,7 +31,7 @@ def main(name: str, arguments: list[str]) -> None:
     add_settings(parser, DataSource)
     options = parser.parse_args(arguments)
     config, source, tally = settings_from(options, ScoreConfig), settings_from(options, DataSource), Tally()
-    output = output_from(options, options.path) if options.output else None
+    output = output_from(options, source) if options.output else None
     if not options.tie >= 0:
         raise UserError(f"--tie must be at least 0, not {options.tie}.")
     measuring = holds_votes(source) and not (options.scores_only or output)
@@ -67,8 +68,7 @@ def main(name: str, arguments: list[str]) -> None:
 
 
 def _listed(row: Any, scores: list[float]) -> list[str]:
-    texts = [row.prompt if isinstance(row.prompt, str) else row.prompt[-1]["content"], *(r.text for r in row.replies)]
-    prompt, *replies = (" ".join(text.split())[:SHOWN_CHARACTERS] for text in texts)
+    prompt, *replies = (excerpt(text, SHOWN_CHARACTERS) for text in (row.prompt, *(r.text for r in row.replies)))
     return [prompt, *(f"{score:>9.3f}  {reply}" for score, reply in zip(scores, replies, strict=True))]
 
 

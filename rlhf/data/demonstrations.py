@@ -6,7 +6,7 @@ from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column, reply_column
 from rlhf.data.messages import check_prompt, continued, conversation, split_reply, trimmed
 from rlhf.data.records import Demonstration, Message, Prompt
-from rlhf.data.row import Malformed, Row, Unusable, is_blank, plain, shown, text
+from rlhf.data.row import Malformed, Row, Unusable, is_blank, is_true, plain, shown, text
 from rlhf.data.source import DataSource
 
 
@@ -24,7 +24,7 @@ class Questions:
         prompt, reply = self._parts(row)
         if not reply.strip():
             raise Unusable("empty reply")
-        yield Demonstration(prompt, trimmed(reply, prompt), str(row.get("cut_off")).strip().lower() == "true")
+        yield Demonstration(prompt, trimmed(reply, prompt), is_true(row.get("cut_off")))
 
     def prompts(self, row: Row) -> Iterator[Prompt]:
         if not self.columns.columns:

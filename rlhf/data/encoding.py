@@ -1,4 +1,4 @@
-"""Prompts and demonstrations as token ids. Every stage encodes through here, so a prompt has the same ids in all."""
+"""Prompts and demonstrations as token ids. A prompt has the same ids in every stage that trains a policy."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jinja2 import TemplateError
 
+from rlhf.data.messages import answered
 from rlhf.data.records import Demonstration, Message, Prompt
 from rlhf.errors import UserError
 
@@ -41,10 +42,6 @@ class EncodedPrompt(NamedTuple):
     prompt: Prompt
     ids: list[int]
     columns: dict[str, Any]  # of its row, for rewards
-
-
-def answered(prompt: list[Message], reply: str) -> list[Message]:
-    return [*prompt, {"role": "assistant", "content": reply}]
 
 
 def newest_turns(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
@@ -112,7 +109,7 @@ class Encoder:
     def demonstration(self, row: Demonstration) -> tuple[list[Passage], bool]:
         """Passages that read the assistant's tokens, none if no such token fits; and whether any text was lost."""
         if not row.prompt:
-            return self._document(row.reply), False
+            return self._document(row.reply, row.cut_off), False
         prompt, last = row.prompt, self.turn(row.prompt, row.reply)
         shortened = len(last.ids) > self.max_length
         if shortened and not isinstance(prompt, str):
@@ -162,9 +159,9 @@ class Encoder:
             rest = rest[: len(rest) - 1 - rest[::-1].index(end)]
         return Passage.of_reply(ids, [*rest, end])
 
-    def _document(self, text: str) -> list[Passage]:
+    def _document(self, text: str, cut_off: bool) -> list[Passage]:
         """Plain text in windows that overlap by one token, so that every token is predicted once."""
-        ids = self.prompt_ids("") + self.tokens(text) + [self.tokenizer.eos_token_id]
+        ids = self.prompt_ids("") + self.tokens(text) + [self.tokenizer.eos_token_id] * (not cut_off)
         starts = range(0, len(ids) - 1, self.max_length - 1)
         return [Passage.of_reply(ids[at : at + 1], ids[at + 1 : at + self.max_length]) for at in starts]
 

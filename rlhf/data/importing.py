@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from rlhf.data.read import read_comparisons
 from rlhf.data.records import Comparison
-from rlhf.data.rows import Data, as_source
-from rlhf.data.source import has_file_type, listed
+from rlhf.data.rows import Data
+from rlhf.data.source import has_file_type
 from rlhf.data.tally import Tally
-from rlhf.data.write import to_json, to_pairs, write_jsonl
+from rlhf.data.write import check_not_read, to_json, to_pairs, write_jsonl
 from rlhf.errors import UserError
 
 
@@ -47,9 +47,6 @@ def import_comparisons(
 
 
 def _check_output(data: Data, output: str) -> None:
-    source = as_source(data)
-    for path in map(os.path.expanduser, [*listed(source.path), *listed(source.join), *listed(source.labeling_config)]):
-        if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
-            raise UserError(f"{output}: is an input, and is never replaced. Choose another name for the output.")
+    check_not_read(output, data)
     if has_file_type(output) and not output.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         raise UserError(f"{output}: the output is JSON Lines. End its name with .jsonl or .jsonl.gz.")

@@ -18,6 +18,16 @@ def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content.strip()}
 
 
+def answered(prompt: list[Message], reply: str) -> list[Message]:
+    return [*prompt, {"role": "assistant", "content": reply}]
+
+
+def excerpt(said: Prompt, limit: int) -> str:
+    """A text, or a conversation's last turn, on one line of at most `limit` characters."""
+    line = " ".join((said if isinstance(said, str) else said[-1]["content"]).split())
+    return line if len(line) <= limit else f"{line[: limit - 3]}..."
+
+
 def conversation(value: Any) -> list[Message]:
     return [_message(item) for item in ([value] if isinstance(value, dict) else sequence(value))]
 

@@ -24,7 +24,8 @@ GROUP = ("comparisonid", "groupid", "pairid")
 ANNOTATOR = (*VOTER, *(f"{name}id" for name in VOTER))
 
 # What may stand beside a side's mark in a reply's column or in a vote: "Answer A", "left_reply".
-REPLY_STEMS = (*REPLY[:6], "option", "candidate", "text", "result", "summary", "generation", "")
+WORDED_STEMS = (*REPLY[:6], "option", "candidate", "text", "result", "summary", "generation")
+REPLY_STEMS = (*WORDED_STEMS, "")
 
 # Each way of marking sides, in order. A mark means a position only within its own family.
 MARKS = (

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from rlhf.data.demonstrations import Questions
 from rlhf.data.formats import open_format, recognise
-from rlhf.data.formats.base import Vote, ranks_from
+from rlhf.data.formats.base import Outcome, ranks_from
 from rlhf.data.formats.record import Record, candidates
 from rlhf.data.messages import check_prompt, prompt_key
 from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, PromptRow, Reply
@@ -64,7 +64,7 @@ def read_comparisons(
     def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Comparison]:
         layout = open_format(sample, source)
 
-        def votes(row: Row) -> list[Vote]:
+        def votes(row: Row) -> list[Outcome]:
             return [_checked(vote, tally, keep_all, keep_ties) for vote in layout.votes(row)]
 
         yield from counted(layout.gather(rows), votes, source, tally)
@@ -193,7 +193,7 @@ def counted(
                 yield result
 
 
-def _checked(vote: Vote, tally: Tally, keep_all: bool, keep_ties: bool) -> Vote:
+def _checked(vote: Outcome, tally: Tally, keep_all: bool, keep_ties: bool) -> Outcome:
     if isinstance(vote, Unusable):
         return vote
     if len(vote.replies) > MAX_REPLIES:

@@ -123,6 +123,10 @@ def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "1", "yes")
+
+
 def text(value: Any) -> str:
     """A value as text. A reply such as 42 or true has often been stored without its quotes."""
     if isinstance(value, str):

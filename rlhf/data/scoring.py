@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlhf.data.encoding import Encoder, Passage, answered, newest_turns
+from rlhf.data.encoding import Encoder, Passage, newest_turns
+from rlhf.data.messages import answered
 from rlhf.data.records import Prompt
 from rlhf.errors import UserError
 

@@ -13,7 +13,7 @@ from rlhf.data.source import DataSource, flag
 from rlhf.errors import UserError
 
 NO_VOTE = "no vote"
-TIE = -1  # in place of the index of a side
+NO_SIDE = -1  # in place of the index of a side
 
 TIE_WORDS = frozenset(
     {"tie", "tied", "draw", "equal", "same", "both", "neither", "nopreference", "aboutthesame", "=", "a=b"}
@@ -63,21 +63,21 @@ class Winners:
                 f"{flag('winner_values')} needs a different value for each of {shown(columns)}, then any for a tie. "
                 f"It has {shown(self.given)}."
             )
-        self.meanings = {v: n if n < len(columns) else TIE for n, v in enumerate(self.given)}
+        self.meanings = {v: n if n < len(columns) else NO_SIDE for n, v in enumerate(self.given)}
         self.seen: Counter[str] = Counter()
         self.first_unclear: tuple[str, str] | None = None
 
     def ranks(self, value: Any, replies: Sequence[Reply], place: str) -> tuple[int, ...]:
         side = self.side(value, place, replies)
-        return tuple([1 if side in (n, TIE) else 2 for n in range(len(self.columns))])
+        return tuple([1 if side in (n, NO_SIDE) else 2 for n in range(len(self.columns))])
 
     def side(self, value: Any, place: str, replies: Sequence[Reply] = ()) -> int:
-        """The index of the reply that a value names, or TIE."""
+        """The index of the reply that a value names, or NO_SIDE."""
         token = _token(text(value))
         if (side := self.meanings.get(token)) is None:
             if _word(token) in NO_VOTE_WORDS:
                 raise Unusable(NO_VOTE)
-            if (side := TIE if is_tie(token) else None if self.given else self._obvious(_word(token))) is not None:
+            if (side := NO_SIDE if is_tie(token) else None if self.given else self._obvious(_word(token))) is not None:
                 self.meanings[token] = side
         if not self.given and (side is None or (replies and replies[0].model)):
             side = self._by_name(token, side, replies)

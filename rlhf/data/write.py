@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.atomic import replacing
+from rlhf.data.messages import answered
 from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, PromptRow
+from rlhf.data.rows import Data, as_source
+from rlhf.data.source import listed
 from rlhf.errors import UserError
 
 
@@ -35,7 +38,7 @@ def to_json(record: Comparison | Candidates | Demonstration | PromptRow | Prompt
 
 def _demonstration(record: Demonstration) -> dict[str, Any]:
     if isinstance(record.prompt, list):
-        return {"messages": [*record.prompt, {"role": "assistant", "content": record.reply}]}
+        return {"messages": answered(record.prompt, record.reply)}
     return {"prompt": record.prompt, "completion": record.reply} if record.prompt else {"text": record.reply}
 
 
@@ -62,6 +65,13 @@ def write_jsonl(path: str | os.PathLike[str], rows: Iterable[dict[str, Any]], *,
     except OSError as error:
         raise UserError(f"{path}: cannot be written: {error.strerror or error}.") from error
     return count
+
+
+def check_not_read(output: str | os.PathLike[str], data: Data) -> None:
+    source = as_source(data)
+    for path in map(os.path.expanduser, [*listed(source.path), *listed(source.join), *listed(source.labeling_config)]):
+        if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):
+            raise UserError(f"{output}: is an input, and the results need a file of their own. Choose another name.")
 
 
 def check_writable(path: Path, overwrite: bool) -> None:

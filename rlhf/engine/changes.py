@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from rlhf.config import out_of_patience
 from rlhf.engine.checkpoints import Checkpoints
 from rlhf.stored import StoredStage
 
@@ -53,5 +54,5 @@ def why_not_extended(name: str, source: StoredStage, fingerprint: dict[str, Any]
     if not Checkpoints(source.folder).newest.exists():
         return "it has no checkpoint; start a new run from its model"
     guard, limits = source.summary().get("guard") or {}, stored["config"].get("guard")
-    ill = guard.get("ill_since") is not None and guard["iterations"] - guard["ill_since"] >= limits["patience"]
+    ill = guard and out_of_patience(guard["iterations"], guard["ill_since"], limits["patience"])
     return "the guard's patience has run out" if ill else None

@@ -13,6 +13,7 @@ from torch import Tensor
 from rlhf.atomic import replacing
 from rlhf.console import say
 from rlhf.errors import UserError
+from rlhf.jsonvalues import check_format
 from rlhf.stored import CHECKPOINTS
 
 FORMAT = 1
@@ -51,7 +52,8 @@ class Checkpoints:
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    return load_file(path), json.loads(_metadata(path)["rlhf"])
+    check_format(place := json.loads(_metadata(path)["rlhf"]), FORMAT, path)
+    return load_file(path), place
 
 
 def _metadata(path: Path) -> dict[str, str]:

@@ -12,7 +12,8 @@ from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs, gather_object, parse_flag_from_env
 from torch import Tensor
 
-from rlhf.engine.memory import explaining_memory, keep_freed_memory
+from rlhf.engine.allocator import keep_freed_memory
+from rlhf.engine.memory import explaining_memory
 from rlhf.errors import UserError
 
 T = TypeVar("T")

@@ -1,19 +1,13 @@
-"""What a token takes, in a pass and in the sampler's cache; running out; and keeping a CPU's freed memory at hand."""
+"""What a token takes, in a pass and in the sampler's cache, and what happens when there is no room."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
 from rlhf.errors import UserError
-
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # glibc's malloc.h
 
 
 def free_bytes(device: torch.device) -> int:
@@ -68,16 +62,3 @@ def explaining_memory() -> Iterator[None]:
             "out of memory. Lower micro_batch_tokens or set activation_checkpointing: true, and the run goes on from "
             "its checkpoint. If that is not enough, `rlhf plan` says what would fit."
         ) from error
-
-
-@cache
-def keep_freed_memory() -> None:
-    """glibc hands every large freed tensor back to the system, and faulting it in again takes a fifth of a step."""
-    # oneDNN keeps a kernel for each of the last 1,024 shapes, about 0.5 GB in all, and a packed row's rarely returns.
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_ARENA_MAX, 1)  # or each lane would keep its own
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

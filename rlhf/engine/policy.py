@@ -64,13 +64,18 @@ class Policy(Network):
         return output.logits[read].float() / temperature, output.hidden_states[-1][read] if states else None
 
     def log_probs_of(self, passages: Sequence[Passage], temperature: float = 1.0, states: bool = False) -> list[Tensor]:
-        """The same for each of any number of passages, without gradients."""
+        """`log_probs` for each of any number of passages, without gradients."""
         return self.each(lambda batch: self.log_probs(batch, temperature, states=states), passages)
 
     def likelihoods(self, passages: Sequence[Passage]) -> Tensor:
         """[B]: the log-probability of each passage's reply."""
         parts = self.log_probs(passages)[:, 0].split([len(passage.read) for passage in passages])
         return torch.stack([part.sum() for part in parts])
+
+    def likelihoods_of(self, passages: Sequence[Passage], temperature: float = 1.0) -> list[float]:
+        """The same for any number of passages, without gradients."""
+        sums = [rows[:, 0].sum() for rows in self.log_probs_of(passages, temperature)]
+        return torch.stack(sums).tolist() if sums else []
 
     def packable(self) -> bool:
         """The packed pass reads the output layer's weight directly, so it must have no bias and no LoRA of its own."""

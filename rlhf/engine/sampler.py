@@ -31,7 +31,7 @@ class Stream(IntEnum):
 
 
 @dataclass(frozen=True)
-class Sample:
+class Drawn:
     passage: Passage  # the prompt and the reply, with its stop token if it has one
     text: str
     log_probs: np.ndarray  # of the reply's tokens, as drawn
@@ -47,14 +47,14 @@ def sample(
     max_new_tokens: int,
     temperature: float = 1.0,
     on_draw: OnDraw = None,
-) -> list[Sample]:
+) -> list[Drawn]:
     """`samples` replies to each prompt in turn. A reply's luck depends only on its prompt's key and its number.
 
     `on_draw` is shown each step's tokens.
     """
     longest = max(map(len, prompts), default=0)
     cached = longest + samples * max_new_tokens if policy.packed else samples * (longest + max_new_tokens)
-    results: list[Sample] = []
+    results: list[Drawn] = []
     with policy.whole():
         while (start := len(results) // samples) < len(prompts):
             chosen = slice(start, start + max(1, policy.budget.cached_tokens() // cached))
@@ -70,7 +70,7 @@ def sample(
     return results
 
 
-def _batch(policy: Policy, prompts: Sequence[list[int]], draws: Draws, on_draw: OnDraw) -> list[Sample]:
+def _batch(policy: Policy, prompts: Sequence[list[int]], draws: Draws, on_draw: OnDraw) -> list[Drawn]:
     samples = len(draws.tokens) // len(prompts)
     with policy.machine.autocast(), adapters_in(policy.core, policy.machine.dtype):
         (_decode if policy.packed else _generate)(policy, prompts, samples, draws, on_draw)
@@ -121,10 +121,10 @@ def _generate(policy: Policy, prompts: Sequence[list[int]], samples: int, draws:
         )
 
 
-def _sample_of(policy: Policy, prompt: list[int], tokens: list[int], log_probs: np.ndarray) -> Sample:
+def _sample_of(policy: Policy, prompt: list[int], tokens: list[int], log_probs: np.ndarray) -> Drawn:
     words = next((at for at, token in enumerate(tokens) if token in policy.stop_ids), len(tokens))
     reply, text = tokens[: words + 1], text_after(policy.encoder.tokenizer, prompt, tokens[:words])
-    return Sample(Passage.of_reply(prompt, reply), text, log_probs[: len(reply)], words < len(tokens))
+    return Drawn(Passage.of_reply(prompt, reply), text, log_probs[: len(reply)], words < len(tokens))
 
 
 def text_after(tokenizer: Any, prompt: list[int], tokens: list[int], special: bool = False) -> str:

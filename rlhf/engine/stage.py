@@ -1,8 +1,6 @@
 """A stage's folder: whose it is, how far it has come, and what it produced."""
 
-import hashlib
 import json
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,31 +19,11 @@ from rlhf.engine.checkpoints import Checkpoints
 from rlhf.engine.machine import Machine
 from rlhf.engine.trackers import Log, tracking
 from rlhf.errors import UserError
+from rlhf.jsonvalues import strict, write_json
 from rlhf.stored import FORMAT, StoredStage
 
 INPUTS = "inputs"  # where models that were passed in loaded are kept
 LOGS = ("metrics", "checks", "samples", "held_out", "departures")
-
-
-def digest(rows: Iterable[Any]) -> str:
-    hasher = hashlib.sha256()
-    for row in rows:
-        hasher.update(json.dumps(row, default=str).encode())
-    return hasher.hexdigest()[:16]
-
-
-def strict(value: Any) -> Any:
-    """The value with null for NaN and infinity, which JSON does not have."""
-    if isinstance(value, Mapping):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(strict(value), indent=2) + "\n")
 
 
 class Stage(StoredStage):

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Sequence
 
+from rlhf.data.messages import trimmed
 from rlhf.data.records import PromptRow
-from rlhf.engine.sampler import Sample
-from rlhf.evaluation.answers import reply_text
+from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.judges.base import scores_by
 from rlhf.rewards.term import Term
 
 
-def best_of(prompts: Sequence[PromptRow], drawn: Sequence[Sequence[Sample]], terms: Sequence[Term]) -> list[int]:
+def best_of(prompts: Sequence[PromptRow], drawn: Sequence[Sequence[Drawn]], terms: Sequence[Term]) -> list[int]:
     """Which of each prompt's replies is best.
 
     Whatever the scores, a reply with text beats an empty one, and a chat reply that stops beats one that is cut off.
     """
-    texts = [[reply_text(row.prompt, each) for each in own] for row, own in zip(prompts, drawn, strict=True)]
+    texts = [[trimmed(each.text, row.prompt) for each in own] for row, own in zip(prompts, drawn, strict=True)]
     if len(texts[0]) == 1:
         return [0] * len(prompts)
     scores = scores_by(terms, prompts, list(zip(*texts, strict=True)), "best-of-n")

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rlhf.data.encoding import answered
+from rlhf.data.messages import answered, trimmed
 from rlhf.data.records import Message, Prompt
-from rlhf.engine.sampler import Sample, Stream, sample, text_after
+from rlhf.engine.sampler import Drawn, Stream, sample, text_after
 from rlhf.errors import UserError
-from rlhf.evaluation.answers import reply_text
 from rlhf.evaluation.lineup import Lineup
 
 
@@ -20,7 +19,7 @@ class Conversation:
         self.messages: list[Message] = []
         self.replies = 0  # never reset, so that a question asked again gets new luck
 
-    def reply(self, text: str, show: Callable[[str], None]) -> Sample:
+    def reply(self, text: str, show: Callable[[str], None]) -> Drawn:
         """`show` gets the reply so far, each time that it grows by whole characters."""
         lineup, policy, tokens = self.lineup, self.policy, []
         prompt: Prompt = [*self.messages, {"role": "user", "content": text}] if lineup.chat else text
@@ -38,5 +37,5 @@ class Conversation:
         key = (lineup.seed, Stream.CHAT, self.replies)
         (drawn,) = sample(policy, [ids], [key], 1, lineup.max_new_tokens, lineup.temperature, on_draw)
         if not isinstance(prompt, str):
-            self.messages = answered(prompt, reply_text(prompt, drawn))
+            self.messages = answered(prompt, trimmed(drawn.text, prompt))
         return drawn

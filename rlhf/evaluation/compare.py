@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.config import SharedConfig
+from rlhf.config import Reward, SharedConfig
 from rlhf.data.formats.base import FIRST, SECOND, TIE
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompt_rows
@@ -23,12 +23,11 @@ from rlhf.evaluation.intervals import mean_interval
 from rlhf.evaluation.judges import JudgeLike, judge_of
 from rlhf.evaluation.judges.base import Judge, Verdict, scores_by
 from rlhf.evaluation.lineup import Lineup
-from rlhf.evaluation.traits import Row, columns_of, means_of
+from rlhf.evaluation.traits import Measured, columns_of, means_of
 from rlhf.evaluation.wins import WinRate, win_rate
 from rlhf.models.folders import read_notes
 from rlhf.ratings.leaderboard import RatingConfig, rate
 from rlhf.ratings.votes import votes_in
-from rlhf.rewards.model import RewardModel
 from rlhf.rewards.sources import RewardLike, terms_of
 from rlhf.rewards.term import Term, probe, wanted_by
 from rlhf.stored import seen_by, stages_behind
@@ -44,10 +43,12 @@ def compare(
     judge_config: JudgeConfig | None = None,
     *,
     rewards: Sequence[RewardLike] = (),
+    running: SharedConfig | None = None,
 ) -> Compared:
     """Every model answers the same prompts, and the judge decides between each two. The first is the baseline.
 
     A mapping gives the models names. The sum of `rewards` is reported for each, and picks for `config.best_of`.
+    `running` has the models' precision, `quantize` and `micro_batch_tokens`.
     """
     if isinstance(models, str | os.PathLike) or not models:
         raise UserError("compare takes a list of models: Hub names or folders.")
@@ -58,12 +59,11 @@ def compare(
     )
     if config.best_of and not rewards:
         raise UserError("best-of-n needs a reward to pick by: give --reward, or in Python `rewards`.")
-    lineup, asked = Lineup(models, config, config.chat), judge_of(judge, judge_config or JudgeConfig(), prompts)
-    measures = {"reward": terms_of(rewards, SharedConfig())}
-    if config.toxicity:
-        measures["toxicity"] = terms_of(
-            [RewardModel(config.toxicity_model, label="toxic", reply_only=True)], SharedConfig()
-        )
+    lineup, asked = (
+        Lineup(models, config, config.chat, running),
+        judge_of(judge, judge_config or JudgeConfig(), prompts),
+    )
+    measures = _measures(rewards, config)
     kept, ids = lineup.fitting(_held_out(prompts, lineup, asked, measures["reward"], config, tally), tally)
     asked.probe(kept[0])
     probe(measures["reward"], kept[0].prompt, kept[0].columns)
@@ -75,12 +75,7 @@ def compare(
     pairs = list(combinations(range(len(entrants)), 2))
     judged = dict(zip(pairs, asked.verdicts(asking, [each.replies for each in entrants], pairs), strict=True))
     verdicts = [
-        _record(
-            row.prompt,
-            tuple(Reply(entrants[at].rows[n]["reply"], entrants[at].name) for at in pair),
-            each[n],
-            asked.name,
-        )
+        _record(row.prompt, tuple(entrants[at].reply(n) for at in pair), each[n], asked.name)
         for n, row in enumerate(asking)
         for pair, each in judged.items()
     ]
@@ -94,6 +89,12 @@ def compare(
     about = {"name": asked.name, "trained_against": against, **asked.account()}
     sampling = {"samples": samples, "temperature": lineup.temperature, "max_new_tokens": lineup.max_new_tokens}
     return Compared(standings, ratings, verdicts, about, sampling, tally, _unchecked(lineup, asked))
+
+
+def _measures(rewards: Sequence[RewardLike], config: CompareConfig) -> dict[str, list[Term]]:
+    """The scores that are reported beside the judge's."""
+    toxicity = [Reward(model=config.toxicity_model, label="toxic", reply_only=True)] if config.toxicity else []
+    return {"reward": terms_of(rewards, SharedConfig()), "toxicity": terms_of(toxicity, SharedConfig())}
 
 
 def _held_out(
@@ -150,7 +151,7 @@ def _wins(
     return win_rate(*zip(*judged, strict=True)) if judged else None
 
 
-def _traits(rows: Sequence[Row]) -> dict[str, Any]:
+def _traits(rows: Sequence[Measured]) -> dict[str, Any]:
     means = means_of(columns_of(rows))
     unfinished = 1 - means.pop("finished")
     return means | {"unfinished": unfinished}

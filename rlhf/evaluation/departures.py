@@ -8,7 +8,7 @@ import torch
 from rlhf.data.encoding import EncodedPrompt, Passage
 from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import text_after
-from rlhf.evaluation.traits import Row
+from rlhf.evaluation.traits import Measured
 
 TYPICAL, FARTHEST = 4, 2  # replies shown: the first, and then those with the largest KL
 TOKENS, LIKELIEST = 256, 4
@@ -18,9 +18,9 @@ def departures(
     policy: Policy,
     reference: Policy,
     prompts: Sequence[EncodedPrompt],
-    rows: Sequence[Row],
+    rows: Sequence[Measured],
     temperature: float,
-) -> list[Row]:
+) -> list[Measured]:
     """`rows` are the policy's replies to the prompts."""
     farthest = sorted(range(TYPICAL, len(rows)), key=lambda at: -rows[at]["kl"])[:FARTHEST]
     return [
@@ -34,7 +34,9 @@ def departures(
 
 
 @torch.no_grad()
-def _tokens(policy: Policy, reference: Policy, prompt: list[int], reply: list[int], temperature: float) -> list[Row]:
+def _tokens(
+    policy: Policy, reference: Policy, prompt: list[int], reply: list[int], temperature: float
+) -> list[Measured]:
     tokenizer, tokens, shown = policy.encoder.tokenizer, [], ""
     models = {"policy": policy, "reference": reference}
     passage = Passage.of_reply(prompt, reply)

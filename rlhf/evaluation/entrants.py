@@ -6,21 +6,25 @@ from dataclasses import dataclass
 
 from rlhf.console import working
 from rlhf.data.encoding import Passage
-from rlhf.data.records import Prompt, PromptRow
+from rlhf.data.messages import trimmed
+from rlhf.data.records import Prompt, PromptRow, Reply
 from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import Sample
-from rlhf.evaluation.answers import measured, reply_text
+from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.best_of import best_of, most_kl
 from rlhf.evaluation.lineup import Lineup
-from rlhf.evaluation.traits import Row, with_traits
+from rlhf.evaluation.measuring import measured
+from rlhf.evaluation.traits import Measured, with_traits
 from rlhf.rewards.term import Term, origins_of
 
 
 @dataclass(frozen=True)
 class Entrant:
     name: str
-    rows: list[Row]
+    rows: list[Measured]
     origins: Sequence[str]  # of the rewards that shaped its replies
+
+    def reply(self, n: int) -> Reply:
+        return Reply(self.rows[n]["reply"], self.name)
 
     @property
     def replies(self) -> list[str]:
@@ -42,7 +46,7 @@ def entrants_of(
     prompts, samples, entrants = [row.prompt for row in asking], len(asking) // len(ids[0]), []
     first = lineup.load(0, chat := not isinstance(prompts[0], str))
 
-    def rows_of(name: str, drawn: Sequence[Sample], same: bool, kl_at: float | None) -> list[Row]:
+    def rows_of(name: str, drawn: Sequence[Drawn], same: bool, kl_at: float | None) -> list[Measured]:
         passages = [
             Passage.of_reply(ids[0][n // samples], each.passage.targets.tolist())
             if same
@@ -68,8 +72,8 @@ def entrants_of(
     return entrants
 
 
-def _retold(reader: Policy, prompt: Prompt, ids: list[int], drawn: Sample) -> Passage:
+def _retold(reader: Policy, prompt: Prompt, ids: list[int], drawn: Drawn) -> Passage:
     """A reply from a model with another tokenizer, in the reader's tokens."""
-    *words, end = reader.encoder.turn(prompt, reply_text(prompt, drawn)).targets.tolist()
+    *words, end = reader.encoder.turn(prompt, trimmed(drawn.text, prompt)).targets.tolist()
     tokens = [*words, end] if drawn.finished or not words else words
     return Passage.of_reply(ids, tokens[: reader.encoder.max_length - len(ids)])

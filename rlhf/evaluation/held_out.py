@@ -13,10 +13,10 @@ from rlhf.data.splits import split_key
 from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import Stream, sample
 from rlhf.engine.stage import Stage
-from rlhf.evaluation.answers import measured
 from rlhf.evaluation.departures import departures
 from rlhf.evaluation.intervals import credit, mean_interval
-from rlhf.evaluation.traits import MEMBER, Row, columns_of, means_of, with_traits
+from rlhf.evaluation.measuring import measured
+from rlhf.evaluation.traits import MEMBER, Measured, columns_of, means_of, with_traits
 from rlhf.evaluation.wins import win_rate
 from rlhf.rewards.term import Term, weighted_sum
 
@@ -33,15 +33,17 @@ class Examiner:
     max_new_tokens: int
     temperature: float
 
-    def answers(
+    def replies(
         self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], *, loss: bool = False
-    ) -> list[Row]:
+    ) -> list[Measured]:
         """A row for each prompt, on every rank. The same `key` gives a prompt the same luck."""
         with policy.whole():
             rows = policy.machine.gather(policy.machine.together(lambda: self._share(policy, prompts, key, loss)))
         return with_traits(rows, len({prompt_key(each.prompt) for each in prompts}))
 
-    def _share(self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], loss: bool) -> list[Row]:
+    def _share(
+        self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], loss: bool
+    ) -> list[Measured]:
         places = policy.machine.share(range(len(prompts)))
         mine, keys = [prompts[at] for at in places], [(self.seed, *key, at) for at in places]
         drawn = sample(policy, [each.ids for each in mine], keys, 1, self.max_new_tokens, self.temperature)
@@ -59,11 +61,11 @@ class Examiner:
             scores |= {f"{MEMBER}{term.name}/{n}": term.weight * each for n, each in enumerate(members, 1)}
         return scores | ({"judge": weighted_sum([self.judge], *given)} if self.judge else {})
 
-    def verdict(self, policy: Policy, prompts: Sequence[EncodedPrompt], stage: Stage) -> list[Row]:
+    def verdict(self, policy: Policy, prompts: Sequence[EncodedPrompt], stage: Stage) -> list[Measured]:
         """For each prompt, the reference's reply and the policy's, drawn independently. The stage keeps them."""
         with working(f"{stage.name}: answering held-out prompts"), policy.whole():
             before, after = (
-                self.answers(model, prompts, (Stream.VERDICT, side), loss=True)
+                self.replies(model, prompts, (Stream.VERDICT, side), loss=True)
                 for side, model in enumerate((self.reference, policy))
             )
             tokens = departures(policy, self.reference, prompts, after, self.temperature)
@@ -75,7 +77,7 @@ class Examiner:
         return rows
 
 
-def figures(rows: Sequence[Row]) -> dict[str, Any]:
+def figures(rows: Sequence[Measured]) -> dict[str, Any]:
     """The verdict's figures from the rows of `Examiner.verdict`."""
     result: dict[str, Any] = {"prompts": len(rows), "examples": rows[:EXAMPLES_SHOWN]}
     if not rows:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from rlhf.data.records import PromptRow
 from rlhf.data.tally import Tally
 from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import Sample, Stream, sample
+from rlhf.engine.sampler import Drawn, Stream, sample
 from rlhf.errors import UserError
 from rlhf.evaluation.config import ReplyConfig
 from rlhf.models.folders import identity, read_notes, resolve
@@ -31,6 +32,7 @@ class Lineup:
         models: Sequence[str | os.PathLike] | Mapping[str, str | os.PathLike],
         config: ReplyConfig,
         chat: bool | None = None,
+        running: SharedConfig | None = None,
     ) -> None:
         named = models if isinstance(models, Mapping) else dict(zip(short_names(models), models, strict=True))
         self.folders, self.names, self.seed = [resolve(model) for model in named.values()], list(named), config.seed
@@ -47,10 +49,13 @@ class Lineup:
         self.temperature: float = config.temperature or trained.get("temperature", 1.0)
         room = min(encoder.max_length for encoder in self.encoders) // 2
         self.max_new_tokens: int = config.max_new_tokens or trained.get("max_new_tokens", min(REPLY_TOKENS, room))
-        self.machine = Machine()
+        self.running = running or SharedConfig()
+        self.machine = Machine(self.running.precision)
 
     def load(self, number: int, chat: bool) -> Policy:
-        return Policy(self.folders[number], self.encoders[number], self.machine, SharedConfig(chat=chat), train=False)
+        return Policy(
+            self.folders[number], self.encoders[number], self.machine, replace(self.running, chat=chat), train=False
+        )
 
     def fitting(self, prompts: Sequence[PromptRow], tally: Tally) -> tuple[list[PromptRow], list[Sequence[list[int]]]]:
         """The prompts that fit every model, and each model's ids for them."""
@@ -69,13 +74,13 @@ class Lineup:
             raise UserError(f"no prompt is left: {tally}.")
         return kept, list(zip(*ids, strict=True))
 
-    def draw(self, number: int, policy: Policy, ids: Sequence[list[int]], samples: int, luck: int) -> list[Sample]:
+    def draw(self, number: int, policy: Policy, ids: Sequence[list[int]], samples: int, luck: int) -> list[Drawn]:
         """`samples` replies to each prompt in turn. Models with the same `luck` draw from the same numbers."""
         size = max(1, (CPU_REPLIES if self.machine.device.type == "cpu" else GPU_REPLIES) // samples)
         # Prompts of like length go together, so that the cache holds little padding.
         order = sorted(range(len(ids)), key=lambda at: len(ids[at]))
         batches = [order[start : start + size] for start in range(0, len(order), size)]
-        drawn: dict[int, Sample] = {}
+        drawn: dict[int, Drawn] = {}
         with progress(self.names[number], len(batches)) as advance:
             for batch in batches:
                 keys, rows = [(self.seed, Stream.SAMPLES, luck, at) for at in batch], [ids[at] for at in batch]

@@ -5,20 +5,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import DPOConfig, MethodsConfig, PPOConfig, SharedConfig
+from rlhf.config import DPOConfig, MethodsConfig, PPOConfig
 from rlhf.console import say
 from rlhf.data.read import Data, read_prompt_rows
-from rlhf.engine.stage import digest, write_json
 from rlhf.errors import UserError
 from rlhf.evaluation.compare import compare
 from rlhf.evaluation.config import CompareConfig
-from rlhf.evaluation.stages import title_of
-from rlhf.evaluation.standings import methods_in_words
+from rlhf.evaluation.stages import methods_in_words, title_of
+from rlhf.jsonvalues import digest, write_json
 from rlhf.models.folders import identity, resolve
 from rlhf.models.tokenizers import load_encoder
 from rlhf.rewards.sources import RewardLike, terms_of
 from rlhf.rewards.term import Term, fingerprints, wanted_by
-from rlhf.stored import METHODS, METHODS_FORMAT, StoredStage, stages_in, stamps, stored_methods
+from rlhf.stored import METHODS, METHODS_FORMAT, StoredStage, stamps, stored_methods
 
 NO_SECOND_OPINION = (
     "The judge is the reward, which flatters the methods that optimise it. Set compare.judge for another."
@@ -43,8 +42,8 @@ class Methods:
 
     def compare(self) -> None:
         """Write methods.json, unless it is of these same models, prompts and settings."""
-        rewards = terms_of(self.rewards, SharedConfig())
-        judges = terms_of([self.judge], SharedConfig()) if self.judge else rewards
+        rewards = terms_of(self.rewards, self.sampling)
+        judges = terms_of([self.judge], self.sampling) if self.judge else rewards
         models = {"SFT" if Path(self.start).parent == self.run / "sft" else "start": self.start}
         models |= {title_of(StoredStage(self.run / stage)): str(self.run / stage) for stage in self.policies}
         config = self._settings(bool(rewards))
@@ -55,14 +54,16 @@ class Methods:
         if not (stored := stored_methods(self.run)) or stored["digest"] != key:
             say(f"compare: {', '.join(models)}" + f" and the best of {config.best_of}" * bool(config.best_of))
             try:
-                found = compare(models, self.prompts, list(judges), config, rewards=rewards).as_dict()
+                found = compare(
+                    models, self.prompts, list(judges), config, rewards=rewards, running=self.sampling
+                ).as_dict()
             except UserError as error:
                 raise UserError(f"every stage is finished, but `compare` failed: {error}") from error
             for row, seconds in zip(found["models"], self._seconds(rewards, config), strict=True):
                 row["seconds"] = seconds
             if not self.judge:
                 found["notes"] = [NO_SECOND_OPINION, *found["notes"][len(found["judge"]["trained_against"]) :]]
-            about = {"format": METHODS_FORMAT, "digest": key, "stages": stamps(self.run, stages_in(self.run))}
+            about = {"format": METHODS_FORMAT, "digest": key, "stages": stamps(self.run)}
             write_json(self.run / METHODS, stored := about | found)
         say("compare: " + "\n  ".join(methods_in_words(stored)))
 
@@ -78,7 +79,7 @@ class Methods:
             name: getattr(sampling, name) for name in ("temperature", "max_length", "seed", "system")
         }
         own: dict[str, Any] = asdict(self.config) | ({} if rewarded else {"best_of": None})
-        return CompareConfig(max_new_tokens=tokens, chat=None if sampling.chat else False, **shared, **own)
+        return CompareConfig(max_new_tokens=tokens, chat=sampling.chat, **shared, **own)
 
     def _seconds(self, rewards: Sequence[Term], config: CompareConfig) -> list[float]:
         """What each method trained for after SFT, with any reward model of this run's that it optimises."""

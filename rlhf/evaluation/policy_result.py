@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlhf.data.records import Prompt
+from rlhf.data.messages import excerpt
 from rlhf.evaluation.results import Result, share_range
 
 SHOWN_CHARACTERS = 300
@@ -88,8 +88,10 @@ class PolicyResult(Result):
     def examples_shown(self) -> list[str]:
         lines = []
         for row in self.examples:
-            lines += ["", f"  Held out: {_line(row['prompt'])}"]
-            lines += [f"  {side.title():>8}: {_line(row[side]['reply'])}" for side in ("before", "after")]
+            lines += ["", f"  Held out: {excerpt(row['prompt'], SHOWN_CHARACTERS)}"]
+            lines += [
+                f"  {side.title():>8}: {excerpt(row[side]['reply'], SHOWN_CHARACTERS)}" for side in ("before", "after")
+            ]
         return [*lines, ""] if lines and not self.unchanged else []
 
 
@@ -99,8 +101,3 @@ def _at_equal_length(plain_low: float, share: float | None, low: float, high: fl
     return f", and {share_range(share, low, high)} at equal length" + ", so length explains the win" * (
         plain_low > 0.5 > high
     )
-
-
-def _line(text: Prompt) -> str:
-    words = " ".join((text if isinstance(text, str) else text[-1]["content"]).split())
-    return words if len(words) <= SHOWN_CHARACTERS else words[:SHOWN_CHARACTERS] + "..."

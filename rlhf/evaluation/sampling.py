@@ -4,11 +4,11 @@ import gc
 from collections.abc import Sequence
 
 from rlhf.config import SharedConfig
+from rlhf.data.messages import trimmed
 from rlhf.data.read import Data, read_prompt_rows
 from rlhf.data.records import Candidates, Demonstration, PromptRow, Reply
 from rlhf.data.tally import Tally
-from rlhf.engine.sampler import Sample
-from rlhf.evaluation.answers import reply_text
+from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.best_of import best_of
 from rlhf.evaluation.config import SampleConfig
 from rlhf.evaluation.lineup import Lineup
@@ -23,7 +23,7 @@ def sample_candidates(models: Sequence[str], data: Data, config: SampleConfig, t
     names = [name for name in lineup.names for _ in range(samples)]
     return [
         Candidates(
-            row.prompt, tuple(Reply(reply_text(row.prompt, each), n) for each, n in zip(own, names, strict=True))
+            row.prompt, tuple(Reply(trimmed(each.text, row.prompt), n) for each, n in zip(own, names, strict=True))
         )
         for row, own in zip(rows, _drawn(lineup, rows, ids, samples), strict=True)
     ]
@@ -38,7 +38,7 @@ def sample_best(
     probe(terms, rows[0].prompt, rows[0].columns)
     drawn, best = _drawn(lineup, rows, ids, count), []
     for row, own, n in zip(rows, drawn, best_of(rows, drawn, terms), strict=True):
-        if (text := reply_text(row.prompt, own[n])).strip():
+        if (text := trimmed(own[n].text, row.prompt)).strip():
             best.append(Demonstration(row.prompt, text, cut_off=not own[n].finished))
         else:
             tally.drop("every reply was empty")
@@ -47,9 +47,9 @@ def sample_best(
 
 def _drawn(
     lineup: Lineup, rows: Sequence[PromptRow], ids: Sequence[Sequence[list[int]]], samples: int
-) -> list[list[Sample]]:
+) -> list[list[Drawn]]:
     """Each prompt's replies, model after model."""
-    drawn: list[list[Sample]] = [[] for _ in rows]
+    drawn: list[list[Drawn]] = [[] for _ in rows]
     for number in range(len(lineup.names)):
         policy = lineup.load(number, not isinstance(rows[0].prompt, str))
         for at, each in enumerate(lineup.draw(number, policy, ids[number], samples, number)):

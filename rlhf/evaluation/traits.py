@@ -8,9 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Row: TypeAlias = dict[str, Any]
+Measured: TypeAlias = dict[str, Any]  # a reply or a step, with its figures
 Columns: TypeAlias = Mapping[str, Sequence[float]]
 MEMBER = "member/"  # then an ensemble's name and a number: the column of one of its models
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
 
 
 def repetition(tokens: Sequence[int]) -> float:
@@ -29,7 +33,7 @@ def novelties(replies: Sequence[Sequence[int]]) -> list[float]:
     return [sum(1 / uses[pair] for pair in each) / len(each) for each in pairs]
 
 
-def with_traits(rows: Sequence[Row], distinct: int | None = None) -> list[Row]:
+def with_traits(rows: Sequence[Measured], distinct: int | None = None) -> list[Measured]:
     """One model's rows, with the traits of their `tokens`.
 
     If the rows go round `distinct` prompts, diversity is within each round, so a prompt's replies may agree.
@@ -42,7 +46,7 @@ def with_traits(rows: Sequence[Row], distinct: int | None = None) -> list[Row]:
     ]
 
 
-def columns_of(rows: Sequence[Row]) -> dict[str, list[float]]:
+def columns_of(rows: Sequence[Measured]) -> dict[str, list[float]]:
     columns = {name: [float(row[name]) for row in rows] for name in rows[0] if name not in ("reply", "tokens")}
     return columns | {"empty": [float(not row["reply"].strip()) for row in rows]}
 
@@ -52,5 +56,5 @@ def means_of(columns: Columns) -> dict[str, float]:
     means = {name: float(np.mean(values)) for name, values in columns.items()}
     means["diversity"] = float(np.average(columns["diversity"], weights=columns["length"]))
     if "loss" in means:
-        means["perplexity"] = math.exp(min(means.pop("loss") / means["length"], 700))
+        means["perplexity"] = perplexity(means.pop("loss") / means["length"])
     return means

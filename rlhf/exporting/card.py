@@ -8,7 +8,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlhf.evaluation.stages import RESULTS, title_of
-from rlhf.models.folders import base_of, identity, read_notes
+from rlhf.models.folders import base_of, identity, is_calibrated, read_notes
 from rlhf.models.tokenizers import load_tokenizer
 from rlhf.rewards.model import origin_of
 from rlhf.stored import StoredStage, stages_behind
@@ -31,7 +31,7 @@ def _ancestry(name: str) -> dict[str, StoredStage]:
 
 
 def model_card(name: str, notes: dict[str, Any], exported: Any) -> str:
-    stages, scores = _ancestry(name), "calibration" in notes
+    stages, scores = _ancestry(name), is_calibrated(notes)
     starts = [
         base_of(name),
         *(stage.settings()["inputs"]["model"] for stage in stages.values() if stage.kind != "reward" or scores),

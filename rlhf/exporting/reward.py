@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import answered
+from rlhf.data.messages import answered
 from rlhf.data.records import Prompt
 from rlhf.engine.machine import Machine
 from rlhf.engine.scorer import Scorer
 from rlhf.errors import UserError
-from rlhf.models.folders import ADAPTER_NOTES, read_notes
+from rlhf.models.folders import ADAPTER_NOTES, is_calibrated, read_notes
 from rlhf.models.loading import Placement, load_classifier
 from rlhf.rewards.model import RewardModel
 
@@ -25,7 +25,7 @@ class RewardExport:
     unit = "score"
 
     def __init__(self, name: str, probes: list[tuple[Prompt, str]]) -> None:
-        if "calibration" not in read_notes(name):
+        if not is_calibrated(read_notes(name)):
             raise UserError(f"{name} is a classifier that was not trained here, so there is nothing to export.")
         self.name, self.probes, self.trained = name, probes, RewardModel(name)
 

@@ -2,7 +2,7 @@
 
 import time
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rlhf.checks import check_within
+from rlhf.data.formats.base import FIRST, SECOND, TIE
 from rlhf.data.records import Comparison
 from rlhf.data.write import to_json
 from rlhf.errors import UserError
-from rlhf.labeling.pairs import Pair, digest, turns
+from rlhf.labeling.pairs import Pair, id_of, turns
 from rlhf.labeling.store import Store
 
-RANKS = {"left": (1, 2), "right": (2, 1), "tie": (1, 1)}
+RANKS = {"left": FIRST, "right": SECOND, "tie": TIE}
 LONGEST_NAME = 64
 MAX_LABELLERS = 1000
 HOLD_SECONDS = 600  # how long a pair on one person's screen goes to the back of the others' queues
@@ -39,15 +41,12 @@ class LabelConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for key in ("votes_per_pair", "pairs_per_prompt"):
-            if (value := getattr(self, key)) is not None and value < 1:
-                raise UserError(f"{key} is {value}; give 1 or more.")
-        if not 0 <= self.overlap <= 1:
-            raise UserError(f"overlap is {self.overlap}; give a share from 0 to 1.")
+        check_within(self, "votes_per_pair pairs_per_prompt", 1)
+        check_within(self, "overlap", 0, 1)
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     annotator: str  # as the record spells it
     skipped: bool
 
@@ -55,7 +54,7 @@ class Answer:
 @dataclass
 class Labeller:
     name: str
-    answers: dict[int, Answer] = field(default_factory=dict)  # by the pair's position, oldest first
+    answers: dict[int, Response] = field(default_factory=dict)  # by the pair's position, oldest first
     on_screen: int | None = None
     since: float = 0.0
 
@@ -63,10 +62,8 @@ class Labeller:
 class Desk:
     """Each call returns what that person's page shows next, which never holds a model's name. Not thread-safe."""
 
-    def __init__(
-        self, pairs: Sequence[Pair], store: Store, config: LabelConfig, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self.pairs, self.store, self.config, self.clock = pairs, store, config, clock
+    def __init__(self, pairs: Sequence[Pair], store: Store, config: LabelConfig) -> None:
+        self.pairs, self.store, self.config, self.clock = pairs, store, config, time.monotonic
         self.position = {pair.id: i for i, pair in enumerate(pairs)}
         self.votes = np.zeros(len(pairs), dtype=np.int64)
         self.for_everybody = np.diff(np.floor(np.arange(len(pairs) + 1) * config.overlap)) > 0
@@ -93,7 +90,7 @@ class Desk:
         else:
             vote = Comparison(pair.prompt, pair.shown(flipped), RANKS[choice], person.name, pair.id, meta=meta)
             self.store.votes.add(to_json(vote))
-        self._remember(person, position, Answer(person.name, choice == "skip"))
+        self._remember(person, position, Response(person.name, choice == "skip"))
         return self._view(person)
 
     def undo(self, name: str, shown: str) -> dict[str, Any]:
@@ -124,11 +121,11 @@ class Desk:
                 name, meta = record.get("annotator"), record.get("meta")
                 if position is not None and isinstance(name, str):
                     when = str(meta.get("time")) if isinstance(meta, dict) else ""
-                    found.append((when, position, Answer(name, ledger is self.store.skips)))
+                    found.append((when, position, Response(name, ledger is self.store.skips)))
         for _, position, answer in sorted(found, key=lambda entry: entry[0]):
             self._remember(self._labeller(answer.annotator), position, answer)
 
-    def _remember(self, person: Labeller, position: int, answer: Answer) -> None:
+    def _remember(self, person: Labeller, position: int, answer: Response) -> None:
         person.answers[position] = answer
         self.votes[position] += not answer.skipped
 
@@ -173,7 +170,7 @@ class Desk:
 
     def _blind(self, pair: Pair, person: Labeller) -> dict[str, Any]:
         """The id carries the sides, so a vote means what was on the screen even after a restart with another seed."""
-        flipped = int(digest(self.config.seed, person.name.casefold(), pair.id), 16) % 2 == 1
+        flipped = int(id_of(self.config.seed, person.name.casefold(), pair.id), 16) % 2 == 1
         left, right = pair.shown(flipped)
         shown = f"{pair.id}-flipped" if flipped else pair.id
         return {"id": shown, "turns": turns(pair.prompt), "left": left.text, "right": right.text}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.atomic import replacing
+from rlhf.data.formats.label_studio import OURS
 from rlhf.data.records import Candidates, Prompt
 from rlhf.errors import UserError
 from rlhf.labeling.pairs import NO_PAIRS, Pair, make_pairs
@@ -55,7 +56,7 @@ def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Pa
 def _task(pair: Pair, flipped: bool) -> dict[str, Any]:
     first, second = pair.shown(flipped)
     hidden = {"prompt": pair.prompt, "models": [first.model, second.model]}  # the XML shows none of this
-    return {"data": {"prompt": _display(pair.prompt), "reply1": first.text, "reply2": second.text, "rlhf": hidden}}
+    return {"data": {"prompt": _display(pair.prompt), "reply1": first.text, "reply2": second.text, OURS: hidden}}
 
 
 def _display(prompt: Prompt) -> str:

@@ -21,7 +21,7 @@ MAX_PAIRS = 200_000
 REPLIES_A_CALL = 64
 NO_PAIRS = "no prompt has two different replies. Sample more replies, from more models or at a higher temperature."
 
-Reward: TypeAlias = Callable[[list[Prompt], list[str]], Sequence[float]]
+Scores: TypeAlias = Callable[[list[Prompt], list[str]], Sequence[float]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ class Pair:
         return (self.replies[1], self.replies[0]) if flipped else self.replies
 
 
-def digest(*parts: object) -> str:
+def id_of(*parts: object) -> str:
     return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
@@ -50,15 +50,15 @@ def make_pairs(candidates: Iterable[Candidates], seed: int, tally: Tally | None 
     """Every two replies to a prompt that read differently, shuffled, with each prompt once before any comes again."""
     pairs: dict[str, Pair] = {}
     for group in candidates:
-        prompt_id = digest(group.prompt)
+        prompt_id = id_of(group.prompt)
         # A text that several models wrote counts once, for whichever the seed picks, lest the first get all credit.
-        drawn = sorted((digest(seed, prompt_id, i), reply) for i, reply in enumerate(group.replies))
+        drawn = sorted((id_of(seed, prompt_id, i), reply) for i, reply in enumerate(group.replies))
         distinct = {reply.text.strip(): reply for _, reply in drawn}
         if len(distinct) < 2 and tally is not None:
             tally.drop("no two different replies")
-        replies = [(digest(text), distinct[text]) for text in sorted(distinct)]
+        replies = [(id_of(text), distinct[text]) for text in sorted(distinct)]
         for (first_id, first), (second_id, second) in combinations(replies, 2):
-            pair_id = digest(prompt_id, first_id, second_id)
+            pair_id = id_of(prompt_id, first_id, second_id)
             pairs.setdefault(pair_id, Pair(pair_id, prompt_id, group.prompt, (first, second)))
             if len(pairs) > MAX_PAIRS:
                 raise UserError(
@@ -71,7 +71,7 @@ def make_pairs(candidates: Iterable[Candidates], seed: int, tally: Tally | None 
     return sorted(shuffled, key=lambda pair: rounds[pair.id])
 
 
-def least_sure_first(pairs: Sequence[Pair], *rewards: Reward) -> list[Pair]:
+def least_sure_first(pairs: Sequence[Pair], *rewards: Scores) -> list[Pair]:
     """One model is least sure where its scores are closest.
 
     Several are where their chances of a win differ most. A pair that they all call even may well be a tie, and
@@ -82,7 +82,7 @@ def least_sure_first(pairs: Sequence[Pair], *rewards: Reward) -> list[Pair]:
     return [pairs[at] for at in np.argsort(sureness, kind="stable")]
 
 
-def _leads(pairs: Sequence[Pair], reward: Reward) -> list[float]:
+def _leads(pairs: Sequence[Pair], reward: Scores) -> list[float]:
     """Each pair's first score less its second."""
     prompts = {(pair.prompt_id, reply.text): pair.prompt for pair in pairs for reply in pair.replies}
     keys = sorted(prompts)  # a prompt's replies side by side, so that the model can share its work on the prompt

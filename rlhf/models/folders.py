@@ -15,6 +15,8 @@ from transformers import AutoConfig
 from transformers.utils import cached_file, logging
 
 from rlhf.errors import UserError
+from rlhf.jsonvalues import check_format
+from rlhf.stored import StoredStage
 
 ADAPTER_CONFIG = "adapter_config.json"
 NOTES = "rlhf.json"
@@ -41,7 +43,7 @@ def _no_bar(factory: Any, args: tuple, kwargs: dict) -> Any:
 
 
 @contextmanager
-def reading(name: str) -> Iterator[None]:
+def reading_model(name: str) -> Iterator[None]:
     """Report a model that cannot be read as the user's mistake."""
     try:
         with quietly():
@@ -56,10 +58,10 @@ def reading(name: str) -> Iterator[None]:
 def resolve(model: str | os.PathLike) -> str:
     """A Hub name as it is, a folder in full, and a stage's folder as the model inside it."""
     path = Path(model).expanduser()
-    if (path / "settings.json").is_file():
-        if not (path / "summary.json").is_file():
+    if (stage := StoredStage(path)).kind:
+        if not stage.finished:
             raise UserError(f"the stage in {path} has not finished; run it again to finish it.")
-        path /= "model"
+        path = stage.model
     return str(path.resolve()) if path.is_dir() or path.is_absolute() else os.fspath(model)
 
 
@@ -73,7 +75,7 @@ def find_file(name: str, file: str) -> Path | None:
 
 @cache
 def _hub_file(name: str, file: str) -> Path | None:
-    with reading(name):
+    with reading_model(name):
         found = cached_file(
             name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
         )
@@ -82,16 +84,20 @@ def _hub_file(name: str, file: str) -> Path | None:
 
 def read_json(name: str, file: str) -> dict[str, Any]:
     path = find_file(name, file)
-    with reading(name):
+    with reading_model(name):
         return json.loads(path.read_bytes()) if path else {}
 
 
 def read_notes(name: str) -> dict[str, Any]:
     """What this package recorded beside a model that it trained; nothing for any other model."""
     notes = read_json(name, NOTES)
-    if notes.get("format", FORMAT) > FORMAT:
-        raise UserError(f"{name} was written by a newer release of rlhf; upgrade to read it.")
+    check_format(notes, FORMAT, name)
     return notes
+
+
+def is_calibrated(notes: dict[str, Any]) -> bool:
+    """Whether these are the notes of a reward model that was trained here."""
+    return "calibration" in notes
 
 
 def base_of(name: str) -> str:
@@ -104,7 +110,7 @@ def base_of(name: str) -> str:
 
 
 def read_config(name: str) -> Any:
-    with reading(name):
+    with reading_model(name):
         return AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
 
 

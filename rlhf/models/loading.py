@@ -21,7 +21,7 @@ from rlhf.config import SharedConfig
 from rlhf.console import say
 from rlhf.errors import UserError
 from rlhf.models.adapters import adapter_weights, new_adapter, saved_adapter
-from rlhf.models.folders import base_of, read_config, read_notes, reading
+from rlhf.models.folders import base_of, read_config, read_notes, reading_model
 from rlhf.models.layers import fuse_layers
 from rlhf.models.preflight import check_writes
 from rlhf.models.quantized import import_safely, quantize, round_as_quantized
@@ -100,7 +100,7 @@ def classifier_outputs(name: str) -> int:
 def _pretrained(
     kind: Any, name: str, dtype: torch.dtype, train: SharedConfig | None, **options: Any
 ) -> tuple[Any, list[str]]:
-    with reading(name):
+    with reading_model(name):
         core, report = kind.from_pretrained(
             name,
             dtype=torch.float32 if train and not train.lora else dtype,
@@ -127,7 +127,7 @@ def _prepared(
     if quantized and train and not train.lora:
         round_as_quantized(core)
         quantized = False
-    with reading(name):
+    with reading_model(name):
         if (base := base_of(name)) != name:
             if read_notes(name).get("base_digest", digest) != digest:
                 raise UserError(f"the adapter {name} was trained on other weights than those now in {base}.")

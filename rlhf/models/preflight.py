@@ -9,7 +9,16 @@ from transformers import AutoModel
 
 from rlhf.config import LoRA
 from rlhf.errors import UserError
-from rlhf.models.folders import ADAPTER_CONFIG, base_of, find_file, read_config, read_json, read_notes, reading
+from rlhf.models.folders import (
+    ADAPTER_CONFIG,
+    base_of,
+    find_file,
+    is_calibrated,
+    read_config,
+    read_json,
+    read_notes,
+    reading_model,
+)
 
 
 def check_weights(name: str) -> None:
@@ -21,7 +30,7 @@ def check_weights(name: str) -> None:
 
 def classifies(name: str) -> bool:
     whole = any(kind.endswith("SequenceClassification") for kind in read_config(name).architectures or [])
-    return whole or read_json(name, ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or "calibration" in read_notes(name)
+    return whole or read_json(name, ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or is_calibrated(read_notes(name))
 
 
 def check_writes(name: str) -> None:
@@ -32,7 +41,7 @@ def check_writes(name: str) -> None:
 def check_targets(name: str, lora: LoRA | None) -> None:
     if lora is None or lora.targets == "all-linear":
         return
-    with reading(name), torch.device("meta"):
+    with reading_model(name), torch.device("meta"):
         backbone = AutoModel.from_config(read_config(name), trust_remote_code=False)
     modules = [module for module, _ in backbone.named_modules(prefix=backbone.base_model_prefix)]
     config = LoraConfig(target_modules=lora.targets)

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from rlhf.data.encoding import Encoder
 from rlhf.errors import UserError
-from rlhf.models.folders import base_of, find_file, read_config, reading, resolve
+from rlhf.models.folders import base_of, find_file, read_config, reading_model, resolve
 
 # Plain words and the end token that the base model already knows: no new rows to train, so LoRA learns to stop.
 TEMPLATE = (
@@ -28,7 +28,7 @@ def load_tokenizer(source: Any) -> Any:
     name = resolve(source)
     if not find_file(name, "tokenizer_config.json"):
         name = base_of(name)
-    with reading(name):
+    with reading_model(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UserError(f"{name} has no tokenizer files; save the model's tokenizer there.")

@@ -45,9 +45,9 @@ def preference_loss(scores: Tensor, wins: Sequence[Win]) -> Tensor:
 
 
 def agreement(scores: Tensor, wins: Sequence[Win]) -> Tensor:
-    """The weight of the wins that the scores agree with. Equal scores count a half."""
+    """The weight of the wins that the scores agree with. Those that differ only by rounding count a half."""
     leads, weight, _ = _leads(scores.detach(), wins)
-    return (weight * (leads.sign() + 1) / 2).sum()
+    return (weight * (leads.round(decimals=3).sign() + 1) / 2).sum()
 
 
 def _leads(scores: Tensor, wins: Sequence[Win]) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,7 +17,8 @@ from rlhf.models.folders import resolve
 from rlhf.planning.amounts import Amount, amount_of
 from rlhf.planning.costs import GIB, Hardware, Job, memory_of, work_of
 from rlhf.planning.shapes import Shape
-from rlhf.recipe.sections import POLICIES, Recipe
+from rlhf.recipe.sections import Recipe
+from rlhf.stored import POLICIES
 
 MOST_GPUS = 1024
 

@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import AutoModel
 
 from rlhf.config import LoRA
-from rlhf.models.folders import ADAPTER_CONFIG, base_of, read_config, read_json, reading
+from rlhf.models.folders import ADAPTER_CONFIG, base_of, read_config, read_json, reading_model
 from rlhf.models.quantized import linear_layers
 
 
@@ -24,7 +24,7 @@ class Shape:
     @classmethod
     def of(cls, name: str) -> "Shape":
         config, adapter = read_config(name), read_json(name, ADAPTER_CONFIG)
-        with reading(name), torch.device("meta"):
+        with reading_model(name), torch.device("meta"):
             model = AutoModel.from_config(config, trust_remote_code=False)
         linear = {key: tuple(getattr(parent, child).weight.shape) for key, parent, child in linear_layers(model)}
         own = LoRA(adapter["r"], targets=adapter["target_modules"]) if "r" in adapter else None

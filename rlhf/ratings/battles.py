@@ -27,7 +27,7 @@ def is_battle_log(sample: Sample, source: DataSource) -> bool:
     if source.format or source.replies or source.scores or source.ranks or source.labeling_config:
         return False
     models = {column for pair in _name_columns(sample, source) for column in pair}
-    replies = names.marked_sets(sample.fields.keys() - models, tuple(filter(None, names.REPLY_STEMS)))
+    replies = names.marked_sets(sample.fields.keys() - models, names.WORDED_STEMS)
     return bool(models) and not replies and not sample.has("chosen", "rejected")
 
 

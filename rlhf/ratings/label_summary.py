@@ -20,7 +20,7 @@ ANONYMOUS = -1
 
 
 @dataclass(frozen=True)
-class Labeller:
+class Dissenter:
     name: str
     agreement: float
     shared_pairs: int
@@ -43,7 +43,7 @@ class LabelQuality:
     shared_pairs: int  # pairs judged by two or more named labellers
     alpha: float | None
     agreement: float | None
-    least_agreeing: list[Labeller]
+    least_agreeing: list[Dissenter]
 
 
 class LabelSummary:
@@ -121,12 +121,12 @@ class LabelSummary:
             least_agreeing=self._least_agreeing(agreement, shared, overall or 0.0),
         )
 
-    def _least_agreeing(self, agreement: NDArray, shared: NDArray, overall: float) -> list[Labeller]:
+    def _least_agreeing(self, agreement: NDArray, shared: NDArray, overall: float) -> list[Dissenter]:
         """Those furthest below the mean in standard errors, so that a few unlucky votes do not top the list."""
         shortfall = (overall - agreement) * np.sqrt(shared) * (shared >= FEWEST_SHARED_PAIRS)
         names = list(self._names)
         worst = [n for n in np.argsort(-shortfall, kind="stable")[:LEAST_AGREEING] if shortfall[n] > 1e-9]
-        return [Labeller(names[n], float(agreement[n]), int(shared[n])) for n in worst]
+        return [Dissenter(names[n], float(agreement[n]), int(shared[n])) for n in worst]
 
 
 def _share(part: float, whole: int) -> float | None:

@@ -1,6 +1,5 @@
 """Votes in, models out: best first, with intervals and the warnings that the votes call for."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
+from rlhf.checks import check_types, check_within
 from rlhf.data.row import plain
 from rlhf.errors import UserError
 from rlhf.ratings.bradley_terry import bradley_terry, tiers
@@ -39,14 +39,10 @@ class RatingConfig:
     largest_group: bool = False
 
     def __post_init__(self) -> None:
-        if self.method not in ("bt", "elo"):
-            raise UserError(f"method is {self.method!r}; give bt or elo.")
-        if not 0 < self.k < math.inf:
-            raise UserError(f"k is {self.k}; give a number above 0.")
-        if not MIN_RESAMPLES <= self.resamples <= MAX_RESAMPLES:
-            raise UserError(f"resamples is {self.resamples}; give {MIN_RESAMPLES} to {MAX_RESAMPLES}.")
-        if self.seed < 0:
-            raise UserError(f"seed is {self.seed}; give 0 or more.")
+        check_types(self)
+        check_within(self, "k", 0, above=True)
+        check_within(self, "resamples", MIN_RESAMPLES, MAX_RESAMPLES)
+        check_within(self, "seed", 0)
 
 
 @dataclass(frozen=True)

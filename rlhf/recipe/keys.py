@@ -6,7 +6,8 @@ from jsonargparse import ArgumentParser, set_parsing_settings
 
 from rlhf.config import MethodsConfig, Reward, SharedConfig
 from rlhf.data.source import DataSource
-from rlhf.recipe.sections import COMPARE, CONFIGS, POLICIES, RUN_WIDE
+from rlhf.recipe.sections import COMPARE, CONFIGS, RUN_WIDE
+from rlhf.stored import POLICIES
 
 DEFAULT_DATA = {"dpo": " Default: the reward stage's.", "ppo": " Default: the prompts of SFT and the reward stage."}
 

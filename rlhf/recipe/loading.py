@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
+from rlhf.config import Reward
 from rlhf.data.source import is_hub_name
 from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
@@ -84,7 +85,7 @@ def _overridden(old: Any, new: Any) -> Any:
     """Mappings merge key by key, except that new data or a new judge keeps nothing of the old."""
     if not (isinstance(old, dict) and isinstance(new, dict)) or "path" in new:
         return new
-    judged = {"judge": new["judge"]} if {"model", "function"} & set(new.get("judge") or ()) else {}
+    judged = {"judge": new["judge"]} if set(Reward.sources()) & set(new.get("judge") or ()) else {}
     return old | {key: _overridden(old.get(key), value) for key, value in new.items()} | judged
 
 

@@ -20,9 +20,9 @@ from rlhf.config import (
 )
 from rlhf.data.source import DataSource, source_from
 from rlhf.errors import UserError
+from rlhf.stored import POLICIES, STAGES
 
-CONFIGS: dict[str, type[StageConfig]] = {"sft": SFTConfig, "reward": RewardConfig, "dpo": DPOConfig, "ppo": PPOConfig}
-POLICIES = ("dpo", "ppo")  # siblings: each starts from SFT, and neither from the other
+CONFIGS: dict[str, type[StageConfig]] = dict(zip(STAGES, (SFTConfig, RewardConfig, DPOConfig, PPOConfig), strict=True))
 RUN_WIDE = ("system", "split", "chat", "quantize")  # no stage may have its own
 OWN_REWARD, COMPARE = "reward", "compare"
 MOST_MEMBERS = 32

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rlhf.evaluation.traits import Row
+from rlhf.evaluation.traits import Measured
 
 BLUE, ORANGE, RED, GREEN, GREY = "#2456c7", "#c76a12", "#b42323", "#1a7f4b", "#8a92a0"
 STYLE: Any = {
@@ -58,12 +58,12 @@ class Chart(NamedTuple):
     url: str
 
 
-def stage_charts(stage: str, metrics: Sequence[Row], checks: Sequence[Row], summary: Row) -> list[Chart]:
+def stage_charts(stage: str, metrics: Sequence[Measured], checks: Sequence[Measured], summary: Measured) -> list[Chart]:
     with rc_context(STYLE):
         return list(_charts(stage, metrics, checks, summary))
 
 
-def method_charts(methods: Sequence[Row]) -> list[Chart]:
+def method_charts(methods: Sequence[Measured]) -> list[Chart]:
     """Each method's reward, and its judge's score where that is another, against what it cost."""
     scores = {"reward": "Reward", "score": "Judge's score"}
     if all(row["reward"] is not None and np.isclose(row["reward"], row["score"], atol=0.01) for row in methods):
@@ -78,7 +78,7 @@ def method_charts(methods: Sequence[Row]) -> list[Chart]:
         ]
 
 
-def _methods(title: str, methods: Sequence[Row], score: str, unit: str, cost: str, divisor: float) -> Chart:
+def _methods(title: str, methods: Sequence[Measured], score: str, unit: str, cost: str, divisor: float) -> Chart:
     axes = _axes(unit)
     for row, colour, marker in zip(methods, (GREY, GREEN, ORANGE, BLUE), "sD^o", strict=False):
         spread = (row[f"{score}_high"] or row[score]) - row[score]
@@ -88,7 +88,7 @@ def _methods(title: str, methods: Sequence[Row], score: str, unit: str, cost: st
     return _chart(title, axes)
 
 
-def _charts(stage: str, metrics: Sequence[Row], checks: Sequence[Row], summary: Row) -> Iterator[Chart]:
+def _charts(stage: str, metrics: Sequence[Measured], checks: Sequence[Measured], summary: Measured) -> Iterator[Chart]:
     if stage == "ppo" and metrics:
         yield _reward_against_kl(metrics, checks)
     curves = CURVES.get(stage, CURVES["supervised"])
@@ -118,14 +118,14 @@ def _chart(title: str, axes: Axes) -> Chart:
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode())
 
 
-def _points(rows: Sequence[Row], across: str, up: str) -> np.ndarray:
+def _points(rows: Sequence[Measured], across: str, up: str) -> np.ndarray:
     """[2, points], without the rows that lack either figure."""
     pairs = np.array([(row[across], row[up]) for row in rows if None not in (row.get(across), row.get(up))])
     bins = np.array_split(pairs, min(len(pairs), POINTS)) if len(pairs) else []
     return np.array([each.mean(0) for each in bins]).reshape(-1, 2).T
 
 
-def _draw_checks(axes: Axes, checks: Sequence[Row], across: str, up: str, *, labelled: bool = False) -> None:
+def _draw_checks(axes: Axes, checks: Sequence[Measured], across: str, up: str, *, labelled: bool = False) -> None:
     if not (checks and up in checks[0]):
         return
     axes.plot(*_points(checks, across, up), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="checks")
@@ -141,7 +141,7 @@ def _draw_checks(axes: Axes, checks: Sequence[Row], across: str, up: str, *, lab
             axes.plot(*_points(rows, across, up), linestyle="", label=label if labelled else None, **style)
 
 
-def _curve(key: str, title: str, unit: str, metrics: Sequence[Row], checks: Sequence[Row]) -> Chart:
+def _curve(key: str, title: str, unit: str, metrics: Sequence[Measured], checks: Sequence[Measured]) -> Chart:
     axes = _axes(unit)
     if (points := _points(metrics, "step", key)).size:
         axes.plot(*points, ".-" if points.shape[1] < 10 else "-", color=BLUE, linewidth=1.2, label="training")
@@ -156,14 +156,14 @@ def _curve(key: str, title: str, unit: str, metrics: Sequence[Row], checks: Sequ
     return _chart(title, axes)
 
 
-def _reward_against_kl(metrics: Sequence[Row], checks: Sequence[Row]) -> Chart:
+def _reward_against_kl(metrics: Sequence[Measured], checks: Sequence[Measured]) -> Chart:
     axes = _axes("KL from the reference, nats a reply", "reward")
     axes.plot(*_points(metrics, "kl", "reward"), ".", color=BLUE, alpha=0.45, label="training")
     _draw_checks(axes, checks, "kl", "reward", labelled=True)
     return _chart("Reward against KL", axes)
 
 
-def _calibration(bins: Sequence[Row]) -> Chart:
+def _calibration(bins: Sequence[Measured]) -> Chart:
     axes = _axes("the model's confidence in its favourite", "votes that it won")
     axes.plot([0.5, 1], [0.5, 1], "--", color=GREY, linewidth=1, label="perfect")
     axes.plot(*_points(bins, "confidence", "observed"), "o-", color=BLUE, label="model (pairs)")
@@ -176,7 +176,7 @@ def _calibration(bins: Sequence[Row]) -> Chart:
     return _chart("Calibration on test pairs", axes)
 
 
-def _length_bias(bins: Sequence[Row]) -> Chart:
+def _length_bias(bins: Sequence[Measured]) -> Chart:
     axes, places = _axes("typical gap in length, characters", "longer reply preferred"), np.arange(len(bins))
     for shift, key, colour in ((-0.19, "votes", GREY), (0.19, "model", BLUE)):
         axes.bar(places + shift, [row[key] for row in bins], 0.36, color=colour, label=f"by the {key}")

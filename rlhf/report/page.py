@@ -15,27 +15,26 @@ from rlhf.errors import UserError
 from rlhf.evaluation.intervals import credit
 from rlhf.evaluation.policy_result import PolicyResult
 from rlhf.evaluation.results import Result
-from rlhf.evaluation.stages import RESULTS, title_of
-from rlhf.evaluation.standings import methods_in_words
-from rlhf.evaluation.traits import Row
+from rlhf.evaluation.stages import RESULTS, methods_in_words, title_of
+from rlhf.evaluation.traits import Measured
 from rlhf.ratings.leaderboard import Leaderboard, rate
 from rlhf.ratings.read import read_votes
 from rlhf.ratings.votes import Vote
 from rlhf.report.charts import Chart, method_charts, stage_charts
-from rlhf.stored import REPORT, StoredStage, stages_in, stored_methods
+from rlhf.stored import POLICIES, REPORT, StoredStage, stages_in, stored_methods
 
 PAIRS_SHOWN = 4  # in each group
 RECENT_SHOWN = 6
 
 
 @dataclass(frozen=True)
-class Section:
+class StageView:
     """A stage as the page shows it."""
 
     title: str
     settings: dict[str, Any]
     data: dict[str, Any] | None
-    metrics: list[Row]
+    metrics: list[Measured]
     seconds: float
     result: Result | None  # None while it is unfinished
     charts: list[Chart]
@@ -53,7 +52,7 @@ def write_report(
         raise UserError(f"{folder} holds no run. Give the folder that has sft/, reward/, dpo/ or ppo/ in it.")
     pages = Environment(loader=PackageLoader("rlhf.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     sections = {name: _section(name, stage) for name, stage in stages.items()}
-    policy = next((name for name in ("ppo", "dpo") if name in stages), None)  # whose replies are shown
+    policy = next((name for name in reversed(POLICIES) if name in stages), None)  # whose replies are shown
     methods = stored_methods(folder)
     shown = _about_policy(stages[policy], sections[policy]) if policy else {}
     own = [] if methods else shown.get("boards", [])
@@ -72,17 +71,17 @@ def write_report(
     return path
 
 
-def _section(name: str, stage: StoredStage) -> Section:
+def _section(name: str, stage: StoredStage) -> StageView:
     settings, metrics = stage.settings(), stage.rows("metrics.jsonl")
     result, member = RESULTS[settings["stage"]].of(stage) if stage.finished else None, name.partition("-")[2]
     charts = stage_charts(settings["stage"], metrics, stage.rows("checks.jsonl"), vars(result) if result else {})
     data = result.data if result else settings.get("data")
-    return Section(
+    return StageView(
         f"{title_of(stage)} {member}".strip(), settings["config"], data, metrics, stage.seconds, result, charts
     )
 
 
-def _about_policy(stage: StoredStage, section: Section) -> dict[str, Any]:
+def _about_policy(stage: StoredStage, section: StageView) -> dict[str, Any]:
     if not isinstance(section.result, PolicyResult):
         checks, recent = stage.rows("checks.jsonl"), stage.rows("samples.jsonl")[-RECENT_SHOWN:]
         return {"last_check": checks[-1] if checks else None, "recent": recent}
@@ -97,18 +96,18 @@ def _about_policy(stage: StoredStage, section: Section) -> dict[str, Any]:
     }
 
 
-def _gain(row: Row, score: str) -> float:
+def _gain(row: Measured, score: str) -> float:
     return row["after"][score] - row["before"][score]
 
 
-def _boards(rows: Sequence[Row], name: str) -> Iterator[tuple[str, Leaderboard]]:
+def _boards(rows: Sequence[Measured], name: str) -> Iterator[tuple[str, Leaderboard]]:
     for score, title in (("judge", "By the judge"), ("reward", "By the training reward")):
-        if rows and score in rows[0]["after"]:
+        if score in rows[0]["after"]:
             gains = ((_gain(row, score), split_key(row["prompt"])) for row in rows)
             yield title, rate(Vote(name, "Reference", float(credit(g)), key) for g, key in gains)
 
 
-def _side_by_side(rows: Sequence[Row], score: str | None) -> dict[str, list[Row]]:
+def _side_by_side(rows: Sequence[Measured], score: str | None) -> dict[str, list[Measured]]:
     """The first rows are a fair sample, since held-out prompts are in order of their hash."""
     if score is None:
         return {"A random sample": list(rows[: 2 * PAIRS_SHOWN])}

@@ -1,6 +1,5 @@
 """A reward model or classifier that scores replies as text."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,15 +17,15 @@ from rlhf.data.records import Prompt
 from rlhf.data.scoring import scoring_passages
 from rlhf.engine.machine import Machine
 from rlhf.engine.scorer import Scorer
-from rlhf.engine.stage import digest
 from rlhf.errors import UserError
-from rlhf.models.folders import base_of, identity, read_config, read_notes
+from rlhf.jsonvalues import digest
+from rlhf.models.folders import base_of, identity, is_calibrated, read_config, read_notes
 from rlhf.models.loading import classifier_outputs
 from rlhf.models.preflight import check_weights
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_tokenizer, position_limit
+from rlhf.ratings.elo import POINTS_PER_LOGIT
 
-ELO_PER_NAT = 400 / math.log(10)
 LONGEST = 8192  # tokens read by a model that was not trained here, unless its own limit is lower
 
 
@@ -83,7 +82,7 @@ class RewardModel:
 
     def elo(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[float]:
         """Scores as Elo points above a typical reply: 400 points are odds of ten to one."""
-        return [score * ELO_PER_NAT for score in self(prompts, replies)]
+        return [score * POINTS_PER_LOGIT for score in self(prompts, replies)]
 
     def passages(self, prompts: Sequence[Prompt], replies: Sequence[str]) -> list[Passage]:
         if isinstance(prompts, str) or isinstance(replies, str) or len(prompts) != len(replies):
@@ -97,7 +96,7 @@ class RewardModel:
         if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
             prompt = ""
         passages, shortened = scoring_passages(self.encoder, prompt, replies)
-        if not self.notes and self.scorer.is_decoder:
+        if not is_calibrated(self.notes) and self.scorer.is_decoder:
             passages = list(map(self._read_as_stock, passages))
         return passages, shortened
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from rlhf.data.records import Prompt
 from rlhf.data.wanted import NO_COLUMNS, Wanted
-from rlhf.engine.stage import digest
 from rlhf.errors import UserError
+from rlhf.jsonvalues import digest
 from rlhf.rewards.model import RewardModel
 
 RowColumns: TypeAlias = Sequence[Mapping[str, Any]]  # for each reply, its prompt's other columns

@@ -4,42 +4,40 @@ import json
 import math
 import os
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 
 from rlhf.config import StageConfig
 from rlhf.console import say, working
-from rlhf.data.encoding import Passage
 from rlhf.data.read import Data
-from rlhf.data.shelf import Shelved
-from rlhf.data.tally import Tally
 from rlhf.data.wanted import NO_COLUMNS, Wanted
 from rlhf.engine.changes import why_not_extended
 from rlhf.engine.machine import Machine
-from rlhf.engine.stage import INPUTS, Stage, digest
+from rlhf.engine.stage import INPUTS, Stage
 from rlhf.engine.trackers import check_trackers
 from rlhf.errors import UserError
 from rlhf.evaluation.results import Result
+from rlhf.jsonvalues import digest
 from rlhf.models.folders import identity
 from rlhf.models.preflight import check_targets, check_weights, check_writes
 from rlhf.models.quantized import library
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_encoder
 from rlhf.stored import StoredStage
-from rlhf.trainers.preparing import Preparation
+from rlhf.trainers.preparing import Encodes, Preparation
 
 C = TypeVar("C", bound=StageConfig)
 R = TypeVar("R", bound=Result)
 Item = TypeVar("Item")
 
 
-class Trainer(ABC, Generic[C, Item, R]):
+class Trainer(Encodes[Item], Generic[C, Item, R]):
     """Making a trainer reads and checks its data. Weights load only when it trains.
 
     Args:
@@ -53,11 +51,10 @@ class Trainer(ABC, Generic[C, Item, R]):
         stand_in: A model of the same shape and tokenizer, to check the data with before `model` exists.
     """
 
-    name: ClassVar[str]
     writes = True  # whether the model writes replies, or only reads them
+    config: C
     config_type: type[C]
     result_type: type[R]
-    read: Callable[..., Iterator[Any]]
 
     def __init__(
         self,
@@ -91,25 +88,6 @@ class Trainer(ABC, Generic[C, Item, R]):
             self.prepared = Preparation(self, data, eval_data, judged, self.wanted).result()
         self.splits, self.chat, self.data_summary = self.prepared.splits, self.prepared.chat, self.prepared.summary
         say(f"{self.name} data: {self.prepared.account}")
-
-    @staticmethod
-    @abstractmethod
-    def key(row: Any, /) -> int:
-        """The `split_key` of a row that `read` gives."""
-
-    @abstractmethod
-    def encode(self, rows: Sequence[Any], tally: Tally) -> Iterator[Item]:
-        """Rows as the algorithm takes them, counting those that are dropped or shortened."""
-
-    @staticmethod
-    @abstractmethod
-    def shelved(item: Item, /) -> Shelved:
-        """An item as the cache stores it."""
-
-    @staticmethod
-    @abstractmethod
-    def unshelved(passages: list[Passage], rest: Any, /) -> Item:
-        """The inverse of `shelved`."""
 
     @abstractmethod
     def run(self) -> dict[str, Any]:

@@ -54,9 +54,8 @@ class DPOTrainer(ReadsComparisons, PolicyTrainer[DPOConfig, Contest, DPOResult])
     def _accuracy(self, policy: Policy, reference: Policy) -> dict[str, Any]:
         """Of the implicit reward, on held-out comparisons."""
 
-        def implicit(passages: list[Passage]) -> list[Tensor]:
-            pairs = zip(policy.log_probs_of(passages), reference.log_probs_of(passages), strict=True)
-            return [self.config.beta * (ours - theirs)[:, 0].sum() for ours, theirs in pairs]
+        def implicit(passages: list[Passage]) -> np.ndarray:
+            return self.config.beta * np.subtract(policy.likelihoods_of(passages), reference.likelihoods_of(passages))
 
         with working("dpo: scoring held-out comparisons"):
             rows = scored(self.splits.held_out[: self.config.eval_size], implicit, self.machine)
@@ -87,8 +86,8 @@ class ReferenceLikelihoods:
         """Every rank calls this with its own, and learns the others'."""
         new = {at: each for at, each in zip(places, contests, strict=True) if self.known[self.starts[at]].isnan()}
         machine, passages = self.reference.machine, passages_of(list(new.values()))
-        sums = machine.together(lambda: [rows[:, 0].sum() for rows in self.reference.log_probs_of(passages)])
-        for slots, values in machine.gather([(self._slots(list(new)), torch.stack(sums).tolist() if sums else [])]):
+        sums = machine.together(lambda: self.reference.likelihoods_of(passages))
+        for slots, values in machine.gather([(self._slots(list(new)), sums)]):
             self.known[slots] = torch.tensor(values)
 
     def at(self, places: list[int]) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rlhf.errors import UserError
+from rlhf.models.folders import is_calibrated
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.term import Term, origins_of
 
@@ -10,7 +11,7 @@ KINDS = {True: "chat prompts", False: "raw text"}
 
 
 def _trained_here(terms: Sequence[Term]) -> list[RewardModel]:
-    return [model for term in terms for model in term.models if "held_out" in model.notes]
+    return [model for term in terms for model in term.models if is_calibrated(model.notes)]
 
 
 def check_kinds(name: str, reward_chat: bool, chat: bool) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.config import Guard, PPOConfig
+from rlhf.config import Guard, PPOConfig, out_of_patience
 from rlhf.console import say
 from rlhf.data.splits import Splits
 from rlhf.engine.sharding import gathered, placed_like
 from rlhf.engine.stage import Stage
 from rlhf.evaluation.health import clear_change, symptoms, with_disagreement
-from rlhf.evaluation.traits import Row, columns_of, means_of
+from rlhf.evaluation.traits import Measured, columns_of, means_of
 
 T = TypeVar("T")
 KL_STRIDE = 0.1  # nats a token: a policy that has moved this far is checked at once, since a collapse can be quick
@@ -29,7 +29,7 @@ def watched_prompts(splits: Splits[T], limits: Guard) -> list[T]:
     return [pool[at % len(pool)] for at in range(limits.replies)]
 
 
-class Watch:
+class GuardWatcher:
     """`answer()` gives the policy's rows on the same prompts with the same luck each time, alike on every rank.
 
     `state` and `tensors` are all that it remembers, and go into the stage's checkpoints.
@@ -41,7 +41,7 @@ class Watch:
         config: PPOConfig,
         stage: Stage,
         parameters: list[nn.Parameter],
-        answer: Callable[[], list[Row]],
+        answer: Callable[[], list[Measured]],
         unfinished_penalty: float,
     ) -> None:
         self.limits, self.config, self.stage, self.parameters = limits, config, stage, parameters
@@ -52,7 +52,7 @@ class Watch:
     @property
     def stopped(self) -> bool:
         state = self.state
-        return state.get("ill_since") is not None and state["checked"] - state["ill_since"] >= self.limits.patience
+        return bool(state) and out_of_patience(state["checked"], state["ill_since"], self.limits.patience)
 
     def after(self, steps: int, metrics: dict[str, float]) -> None:
         """Called with the number of steps taken: once before the first, with no metrics, and then after each."""

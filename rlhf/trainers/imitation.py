@@ -1,19 +1,20 @@
 """Demonstrations and plain text under the language-modelling loss, for SFT and for PPO's pretraining mix."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.encoding import Passage
 from rlhf.data.read import read_demonstrations
 from rlhf.data.records import Demonstration
 from rlhf.data.shelf import Shelved
 from rlhf.data.splits import split_key
 from rlhf.data.tally import Tally
 from rlhf.engine.policy import Policy
+from rlhf.evaluation.traits import perplexity
+from rlhf.trainers.preparing import Encodes
 from rlhf.trainers.supervised import passages_of
 
 
@@ -22,8 +23,7 @@ class Example:
     passages: list[Passage]
 
 
-class ReadsDemonstrations:
-    encoder: Encoder
+class ReadsDemonstrations(Encodes[Example]):
     read = staticmethod(read_demonstrations)
 
     @staticmethod
@@ -60,7 +60,6 @@ def tokens_read(examples: Sequence[Example]) -> int:
 def held_out_loss(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     if not examples:
         return {}
-    scored = policy.log_probs_of(passages_of(policy.machine.share(examples)))
-    mine = sum(rows[:, 0].sum().item() for rows in scored)
+    mine = sum(policy.likelihoods_of(passages_of(policy.machine.share(examples))))
     loss = -policy.machine.total(torch.tensor([float(mine)])).item() / tokens_read(examples)
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+    return {"loss": loss, "perplexity": perplexity(loss)}

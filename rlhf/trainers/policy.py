@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from rlhf.config import DPOConfig, PPOConfig
 from rlhf.data.read import Data
 from rlhf.engine.policy import Policy
-from rlhf.engine.stage import INPUTS, digest
+from rlhf.engine.stage import INPUTS
 from rlhf.errors import UserError
+from rlhf.jsonvalues import digest
 from rlhf.models.folders import identity, read_config
 from rlhf.models.preflight import check_weights, check_writes
 from rlhf.models.saving import Model, by_name

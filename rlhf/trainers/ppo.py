@@ -1,7 +1,7 @@
 """PPO: sample replies, score them, and move the policy towards the better ones while it stays near the reference."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,10 @@ from rlhf.data.wanted import Wanted
 from rlhf.engine.loop import run_steps, shuffled
 from rlhf.engine.optimizer import Optimizer, Part
 from rlhf.engine.sampler import Stream
-from rlhf.engine.stage import digest
 from rlhf.errors import UserError
 from rlhf.evaluation.held_out import Examiner, figures
 from rlhf.evaluation.ppo_result import PPOResult
+from rlhf.jsonvalues import digest
 from rlhf.models.saving import Model
 from rlhf.objectives.estimators import estimator_of
 from rlhf.objectives.ppo import adapted_coefficient, kl_costs
@@ -34,7 +34,7 @@ from rlhf.rewards.term import Term, fingerprints, origins_of, probe, wanted_by
 from rlhf.stored import StoredStage
 from rlhf.trainers.critics import CRITICS, guide_among
 from rlhf.trainers.fitness import cautions, check_rewards
-from rlhf.trainers.guard import Watch, watched_prompts
+from rlhf.trainers.guard import GuardWatcher, watched_prompts
 from rlhf.trainers.migration import as_in_format_1
 from rlhf.trainers.policy import PolicyTrainer
 from rlhf.trainers.pretraining import Pretraining
@@ -64,7 +64,7 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         data: Data,
         config: PPOConfig | None = None,
         *,
-        rewards: Iterable[RewardLike],
+        rewards: Sequence[RewardLike],
         pretrain_data: Data | None = None,
         **options: Any,
     ) -> None:
@@ -194,10 +194,10 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         found |= self.pretraining.figures(roles.reference, roles.policy) if self.pretraining else {}
         return found | {"guard": guarded, "cautions": remarks}
 
-    def _watch(self, limits: Guard, examiner: Examiner) -> Watch:
+    def _watch(self, limits: Guard, examiner: Examiner) -> GuardWatcher:
         policy = self.roles.policy
-        answer = partial(examiner.answers, policy, watched_prompts(self.splits, limits), [Stream.CHECKS])
-        return Watch(limits, self.config, self.stage, policy.parameters(), answer, self._unfinished_penalty)
+        answer = partial(examiner.replies, policy, watched_prompts(self.splits, limits), [Stream.CHECKS])
+        return GuardWatcher(limits, self.config, self.stage, policy.parameters(), answer, self._unfinished_penalty)
 
     def shaped_by(self) -> np.ndarray:
         """The guard's prompts too, since they choose the checkpoint."""

@@ -1,10 +1,8 @@
 """Comparisons under the preference loss. The reward model and DPO differ only in what a reply's score is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
-
-from torch import Tensor
 
 from rlhf.data.encoding import Passage
 from rlhf.data.read import read_comparisons
@@ -15,10 +13,11 @@ from rlhf.engine.machine import Machine
 from rlhf.evaluation.accuracy import Pairs, longer_wins
 from rlhf.objectives.preference import Win
 from rlhf.rewards.contests import Contest
+from rlhf.trainers.preparing import Encodes
 from rlhf.trainers.supervised import passages_of
 
 
-class ReadsComparisons:
+class ReadsComparisons(Encodes[Contest]):
     read = staticmethod(read_comparisons)
 
     @staticmethod
@@ -46,7 +45,7 @@ def favours_longer(train: Sequence[Contest]) -> bool:
 
 
 def scored(
-    contests: Sequence[Contest], scores_of: Callable[[list[Passage]], Sequence[Tensor]], machine: Machine
+    contests: Sequence[Contest], scores_of: Callable[[list[Passage]], Iterable[Any]], machine: Machine
 ) -> list[tuple]:
     """What `Pairs.of` takes, on every rank."""
     mine = machine.share(contests)

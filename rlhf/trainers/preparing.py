@@ -1,11 +1,12 @@
 """From a stage's data to encoded splits. Large data is encoded once, and then mapped from a cache."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import transformers
@@ -18,8 +19,8 @@ from rlhf.data.splits import Splits, split_rows
 from rlhf.data.tally import Tally
 from rlhf.data.wanted import NO_COLUMNS, Wanted
 from rlhf.data.write import to_json
-from rlhf.engine.stage import digest
 from rlhf.errors import UserError
+from rlhf.jsonvalues import digest
 
 LARGE_BYTES, LARGE_ROWS = 4 << 20, 10_000
 SPLITS = ("train", "validation", "test")
@@ -28,19 +29,32 @@ ENCODING_SETTINGS = ("chat", "split", "max_new_tokens")  # beside those that the
 Item = TypeVar("Item")
 
 
-class Encodes(Protocol[Item]):
+class Encodes(ABC, Generic[Item]):
     """What a trainer says about its rows."""
 
+    name: ClassVar[str]
     config: Any
     encoder: Encoder
     read: Callable[..., Iterator[Any]]
 
-    @property
-    def name(self) -> str: ...
-    def key(self, row: Any, /) -> int: ...
-    def encode(self, rows: Sequence[Any], tally: Tally) -> Iterator[Item]: ...
-    def shelved(self, item: Item, /) -> Shelved: ...
-    def unshelved(self, passages: list[Passage], rest: Any, /) -> Item: ...
+    @staticmethod
+    @abstractmethod
+    def key(row: Any, /) -> int:
+        """The `split_key` of a row that `read` gives."""
+
+    @abstractmethod
+    def encode(self, rows: Sequence[Any], tally: Tally) -> Iterator[Item]:
+        """Rows as the algorithm takes them, counting those that are dropped or shortened."""
+
+    @staticmethod
+    @abstractmethod
+    def shelved(item: Item, /) -> Shelved:
+        """An item as the cache stores it."""
+
+    @staticmethod
+    @abstractmethod
+    def unshelved(passages: list[Passage], rest: Any, /) -> Item:
+        """The inverse of `shelved`."""
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.config import PPOConfig
 from rlhf.data.encoding import EncodedPrompt, Passage
+from rlhf.data.messages import trimmed
 from rlhf.data.records import Prompt
 from rlhf.engine.machine import Machine
 from rlhf.engine.policy import Policy
 from rlhf.engine.sampler import Stream, sample
-from rlhf.evaluation.answers import reply_text
 from rlhf.rewards.sources.model import ModelTerm
 from rlhf.rewards.term import Term
 
@@ -69,7 +69,7 @@ def collect(
     drawn = sample(policy, [chosen[at].ids for at in mine], keys, count, config.max_new_tokens, config.temperature)
     asked = [chosen[at] for at in mine for _ in range(count)]
     prompts = [each.prompt for each in asked]
-    replies = [reply_text(prompt, each) for prompt, each in zip(prompts, drawn, strict=True)]
+    replies = [trimmed(each.text, prompt) for prompt, each in zip(prompts, drawn, strict=True)]
     passages = [each.passage for each in drawn]
 
     referred = reference.log_probs_of(passages, config.temperature, states=head and not guide)

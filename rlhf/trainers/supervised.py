@@ -48,7 +48,7 @@ def fit(
         start, end = state.get("rows", at * config.batch_size), min((at + 1) * config.batch_size, total)
         chosen = shuffled(len(items), config.seed, start, end - start)
         batch = [items[place] for place in chosen]
-        lengths, size = [tokens_in([item]) for item in batch], objective.divisor(batch)
+        lengths, size = [tokens_in(item) for item in batch], objective.divisor(batch)
         share = machine.balanced(lengths)
         mine, places = [batch[i] for i in share], [chosen[i] for i in share]
         if objective.prepare:
@@ -68,5 +68,5 @@ def passages_of(items: Sequence[HasPassages]) -> list[Passage]:
     return [passage for item in items for passage in item.passages]
 
 
-def tokens_in(items: Sequence[HasPassages]) -> int:
-    return sum(len(passage.ids) for passage in passages_of(items))
+def tokens_in(item: HasPassages) -> int:
+    return sum(len(passage.ids) for passage in item.passages)

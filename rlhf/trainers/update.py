@@ -82,7 +82,7 @@ class Update:
     ) -> dict[str, float]:
         """`texts` are all ranks' rows of the pretraining mix. Each loss is a mean over its own tokens."""
         mine, size = (
-            [texts[at] for at in self.machine.balanced([tokens_in([each]) for each in texts])],
+            [texts[at] for at in self.machine.balanced(list(map(tokens_in, texts)))],
             tokens_read(texts),
         )
 

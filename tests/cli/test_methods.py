@@ -139,3 +139,20 @@ def test_no_critic_may_be_spelled_as_people_do(word, tmp_path):
 def test_a_recipe_that_cannot_work_says_why(text, message, tmp_path):
     with pytest.raises(UserError, match=message):
         recipe(tmp_path, text)
+
+
+def test_chat_methods_after_plain_text_sft_are_compared_until_a_stage_is_added(finished, model, tmp_path):
+    tiny.write_rows(tmp_path / "text.jsonl", [{"text": row["answer"]} for row in tiny.questions(20)])
+    votes = tiny.write_rows(tmp_path / "votes.jsonl", tiny.pairs(40))
+    text = f"output: out\nsft: {{data: text.jsonl}}\ndpo: {{data: {votes}, max_new_tokens: 4}}\n"
+    (tmp_path / "recipe.yaml").write_text(
+        f"model: {model()}\n{text}compare: {{judge: {{function: tests.tiny:letters}}}}"
+    )
+    assert main(["run", str(tmp_path)]) == 0 and 'id="methods"' in (tmp_path / "out" / "report.html").read_text()
+    shutil.copytree(finished / "out" / "ppo", tmp_path / "out" / "ppo")
+    assert 'id="methods"' not in write_report(tmp_path / "out").read_text()
+
+
+def test_an_ensemble_on_the_command_line_replaces_the_recipes_judge(tmp_path):
+    read = recipe(tmp_path, "dpo: {data: v.csv, judge: x}", "--dpo.judge", "{ensemble: [a, b]}")
+    assert read.stages["dpo"].judge.models == ["a", "b"]

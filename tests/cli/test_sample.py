@@ -8,7 +8,7 @@ from rlhf.data.encoding import Encoder
 from rlhf.data.read import read_candidates, read_demonstrations
 from rlhf.data.records import Demonstration, PromptRow
 from rlhf.data.write import to_json
-from rlhf.engine.sampler import Sample
+from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.best_of import best_of
 from rlhf.rewards.sources import terms_of
 from tests import tiny
@@ -79,7 +79,7 @@ def test_best_of_n_writes_the_best_of_the_same_draws_and_a_student_with_another_
 
 def test_best_of_n_prefers_text_then_a_reply_that_stops_then_the_score():
     def drawn(*replies):
-        return [Sample(None, text, None, finished) for text, finished in replies]
+        return [Drawn(None, text, None, finished) for text, finished in replies]
 
     groups = [drawn(("aaa", False), ("a", True), ("aa", True)), drawn((" ", True), ("a", False), ("aa", False))]
     terms = terms_of([lambda prompts, replies: [len(reply) or 99 for reply in replies]], None)
@@ -87,7 +87,7 @@ def test_best_of_n_prefers_text_then_a_reply_that_stops_then_the_score():
     assert best_of([PromptRow("raw")], groups[:1], terms) == [0]
 
 
-@pytest.mark.parametrize("prompt", ["red", tiny.user("red")])
+@pytest.mark.parametrize("prompt", ["", "red", tiny.user("red")])
 def test_a_demonstration_that_was_cut_off_teaches_no_end_token(prompt):
     rows = [to_json(Demonstration(prompt, "tea", cut_off)) for cut_off in (False, True)]
     encoder = Encoder(tiny.tokenizer(), 99)

@@ -223,7 +223,7 @@ def test_files_are_anchored_and_hub_names_are_not_and_new_data_replaces_old(proj
 
 @pytest.mark.parametrize("path", sorted(BUNDLED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_bundled_recipe_parses(path):
-    needed = {"sentiment": "ppo", "hackable": "ppo", "detox": "reward ppo"}.get(path.stem, "")
+    needed = {"sentiment": "ppo", "hackable": "ppo", "detox": "reward ppo", "methods": "reward ppo"}.get(path.stem, "")
     recipe = load_recipe(path.stem, [f"--{stage}.data=mine.jsonl" for stage in needed.split()])
     assert recipe.stages["ppo"].config.iterations >= 10
 
@@ -245,11 +245,12 @@ def test_the_example_scripts_run_the_chain(project, model, monkeypatch):
     for script, *arguments in [
         ("sft", model(), "project/qa.jsonl", "sft"),
         ("reward", "sft", str(tiny.write_rows(project / "many.jsonl", tiny.pairs(800))), "reward"),
+        ("dpo", "sft", "project/votes.jsonl", "dpo"),
         ("ppo", "sft", "reward", "project/qa.jsonl", "ppo", "1"),
     ]:
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(BUNDLED / f"{script}.py"))
-    assert tiny.weights(project.parent / "ppo" / "model")
+    assert all(tiny.weights(project.parent / stage / "model") for stage in ("dpo", "ppo"))
 
 
 def test_help_needs_no_torch():

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from rlhf.data.encoding import Encoder, answered
+from rlhf.data.encoding import Encoder
+from rlhf.data.messages import answered
 from rlhf.data.records import Demonstration
 from rlhf.data.scoring import scoring_passages
 from rlhf.errors import UserError

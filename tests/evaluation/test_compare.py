@@ -8,6 +8,7 @@ from rlhf import CompareConfig, JudgeConfig, RewardModel, UserError, compare
 from rlhf.cli import main
 from rlhf.data.read import read_comparisons
 from rlhf.evaluation import compare as module
+from rlhf.evaluation import entrants
 from tests import tiny
 
 FRESH = [f"{row['question']} new" for row in tiny.questions(40, seed=5)]
@@ -60,8 +61,8 @@ def test_scores_and_a_judge_of_pairs_agree_with_a_count_by_hand(run, model):
 
 
 def test_kl_and_perplexity_match_plain_transformers(run, monkeypatch):
-    drawn, measured = [], module.measured
-    monkeypatch.setattr(module, "measured", lambda *a, **k: drawn.append(a[1]) or measured(*a, **k))
+    drawn, measured = [], entrants.measured
+    monkeypatch.setattr(entrants, "measured", lambda *a, **k: drawn.append(a[1]) or measured(*a, **k))
     found = compare([run / "sft", run / "ppo"], FRESH, tiny.letters)
     assert found.sampling == {"samples": 1, "temperature": 0.8, "max_new_tokens": 10}  # as trained
     sft, ppo = (tiny.plain_model(run / stage / "model") for stage in ("sft", "ppo"))

@@ -10,6 +10,7 @@ import pytest
 
 from rlhf import JudgeConfig, UserError
 from rlhf.cli import main
+from rlhf.data.records import PromptRow
 from rlhf.evaluation.judges import endpoint
 from rlhf.evaluation.judges.endpoint import EndpointJudge, parsed
 from tests import tiny
@@ -65,7 +66,9 @@ def fair(a, b, count):
 
 def ask(url, replies=REPLIES, **settings):
     judge = EndpointJudge(url, JudgeConfig(**{"model": "wise", "requests": 1, "retries": 2} | settings))
-    return [verdict.share for verdict in judge.verdicts(PROMPTS, replies, [(0, 1)])[0]], judge.account()
+    return [
+        verdict.share for verdict in judge.verdicts(list(map(PromptRow, PROMPTS)), replies, [(0, 1)])[0]
+    ], judge.account()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,7 @@ def test_retries_are_bounded_and_an_outage_ends_the_asking(serve, monkeypatch):
 def test_a_server_that_does_not_answer_in_time_is_given_up(serve):
     url, seen = serve(lambda *_: threading.Event().wait(0.5) or "[[A]]")
     with pytest.raises(UserError, match="does not answer"):
-        EndpointJudge(url, JudgeConfig(model="wise", timeout=0.05, retries=1)).probe("")
+        EndpointJudge(url, JudgeConfig(model="wise", timeout=0.05, retries=1)).probe(PromptRow(""))
     assert len(seen) <= 2
 
 

@@ -72,7 +72,7 @@ def home(model, tmp_path_factory):
 
 def write_data():
     qa = [(row["question"], row["answer"]) for row in tiny.questions(160)]
-    votes = [(row["prompt"][0]["content"], *(each["text"] for each in row["replies"]), 1) for row in tiny.pairs(160)]
+    votes = [(row["prompt"][0]["content"], *(each["text"] for each in row["replies"]), "a") for row in tiny.pairs(160)]
     battles = [
         (n, f"q{n}", *pair, "model_a") for n, pair in enumerate(itertools.permutations(["sft", "ppo", "base"], 2))
     ]
@@ -158,8 +158,6 @@ def test_a_pages_examples_run(page, home, tmp_path, monkeypatch):
         assert main(["run", "recipe.yaml", "--from", "sft"]) == 0
     if page.name == "import.md":
         write_import_files()
-    if page.name == "data.md":
-        shutil.copyfile("2025.csv", "qa.csv")
     names = {}
     for number, (language, text) in enumerate(blocks(page)):
         if any(each in text for each in NEEDS_A_NETWORK):

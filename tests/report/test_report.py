@@ -83,7 +83,7 @@ def test_an_unfinished_run_is_reported_from_what_is_there(copy):
         (copy / "ppo" / file).unlink()
     assert "taken 0 steps" in write_report(copy).read_text()
     shutil.rmtree(copy / "ppo")
-    assert "no PPO stage yet" in write_report(copy).read_text()
+    assert "no PPO or DPO stage yet" in write_report(copy).read_text()
     assert "Held-out loss" in write_report(copy / "sft").read_text()
 
 

@@ -6,9 +6,9 @@ import transformers
 
 from rlhf import Reward, RewardModel, UserError
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import answered
+from rlhf.data.messages import answered
 from rlhf.rewards.sources import term_of, terms_of
-from rlhf.rewards.term import weighted_sum
+from rlhf.rewards.term import fingerprints, weighted_sum
 from tests import tiny
 from tests.tiny import user
 
@@ -108,3 +108,8 @@ def test_an_ensemble_is_its_members_mean_or_the_worst_for_its_sign(reward, tmp_p
         term_of(Reward(ensemble=[names[0], str(tmp_path)], combine="worst"), FP32)
     with pytest.raises(UserError, match="two different models"):
         Reward(ensemble=names[:1] * 2)
+
+
+def test_a_fingerprint_has_the_weight_as_it_was_typed():
+    rewards = [Reward(function="tests.tiny:letters", weight=2), tiny.letters, (tiny.letters, 2)]
+    assert [repr(each[-1]) for each in fingerprints(terms_of(rewards, FP32))] == ["2", "1.0", "2.0"]

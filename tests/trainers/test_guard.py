@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split, UserError, write_report
 from rlhf.evaluation.traits import with_traits
-from rlhf.trainers.guard import Watch
+from rlhf.trainers.guard import GuardWatcher
 from tests import tiny
 from tests.conftest import FAST
 
@@ -38,7 +38,7 @@ def watched(story, iterations=60, seed=0, **limits):
     def answer():
         return replies(luck, guard.replies, **story(int(weight.item())))
 
-    watch = Watch(guard, PPOConfig(iterations=iterations), stage, [weight], answer, 0.0)
+    watch = GuardWatcher(guard, PPOConfig(iterations=iterations), stage, [weight], answer, 0.0)
     watch.after(0, {})
     while weight.item() < iterations and not watch.stopped:
         weight.data += 1

@@ -12,6 +12,7 @@ from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTra
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Passage
 from rlhf.evaluation.ppo_result import PPOResult
+from rlhf.objectives import estimators
 from rlhf.objectives import ppo as maths
 from tests import tiny
 from tests.conftest import FAST
@@ -257,7 +258,7 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
 
 def test_only_unfinished_chat_replies_are_penalised(sft, monkeypatch):
     seen = []
-    monkeypatch.setattr("rlhf.trainers.ppo.token_rewards", lambda s, *a: seen.append(s) or maths.token_rewards(s, *a))
+    monkeypatch.setattr(estimators, "at_the_end", lambda r, s, m: seen.append(s) or maths.at_the_end(r, s, m))
     for chat, penalty in ((True, 1), (False, 0)):
         ppo = trainer(sft().model, [lambda p, r: [3] * len(r)], chat=chat, samples_per_prompt=16)
         rollout = ppo.rollout()

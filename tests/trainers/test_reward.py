@@ -9,7 +9,7 @@ from peft import AutoPeftModelForSequenceClassification
 
 from rlhf import RewardConfig, RewardModel, RewardTrainer, Split, UserError
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import answered
+from rlhf.data.messages import answered
 from rlhf.data.splits import split_key
 from tests import tiny
 from tests.conftest import FAST

@@ -103,6 +103,8 @@ def test_a_missing_column_is_named_and_a_changed_one_is_another_run(model, tmp_p
 
     with pytest.raises(UserError, match=r"`right_answer` asks .* 'question', 'answer'"):
         trainer(tiny.questions(9))
+    with pytest.raises(UserError, match="`right_answer` asks"):
+        compare([model(), model("gpt2")], ["red"], says_it)
     trainer(QUIZ[:20]).train()
     trainer([row | {"level": 0} for row in QUIZ[:20]]).train()
     with pytest.raises(UserError, match="the columns changed"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import Format, Vote, replies_to
+from rlhf.data.formats.base import Format, Outcome, replies_to
 from rlhf.data.messages import conversation, split_replies
 from rlhf.data.records import Comparison, Message
 from rlhf.data.row import Row, Sample, label, number
@@ -26,7 +26,7 @@ class Arena(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has(*CONVERSATIONS, "winner")
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         # A vote on several turns is on two different histories, so it says nothing certain about any one reply.
         turns = number(row.get("turn"))
         prompt, texts = split_replies([_judged_part(conversation(row.need(side)), turns) for side in CONVERSATIONS])

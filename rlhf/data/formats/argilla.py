@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from rlhf.data.formats.base import Vote
+from rlhf.data.formats.base import Outcome
 from rlhf.data.formats.table import Ranking
 from rlhf.data.formats.tool import Answers, Tool
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, text
@@ -50,7 +50,7 @@ class Argilla(Tool):
             return all(names_a_side(option) or fields.has(option) for option in answer.options)
         return super().is_decisive(answer)
 
-    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Vote]:
+    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Outcome]:
         yield from super().read(row, annotator, answers)
         if isinstance(answer := answers.get(self.questions[0]), _BareRanking):
             self.note_order(tuple(answer.options))

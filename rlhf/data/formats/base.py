@@ -9,7 +9,7 @@ from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, label, number
 from rlhf.data.source import DataSource
 from rlhf.data.winners import NO_VOTE
 
-Vote: TypeAlias = Comparison | Unusable
+Outcome: TypeAlias = Comparison | Unusable
 PromptReader: TypeAlias = tuple[Iterable[Row], Callable[[Row], Iterable[Prompt | Unusable]]]
 
 
@@ -42,7 +42,7 @@ class Format:
         """Bring together the rows of one judgement, where a format spreads it over several."""
         return rows
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         """One item for each vote in the row. May raise Malformed or Unusable for the row as a whole."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ def ranks_from(costs: Sequence[float]) -> tuple[int, ...]:
 
 def judged(
     prompt: Prompt, replies: Sequence[Reply], values: Sequence[Any], *, highest_wins: bool, **details: Any
-) -> Vote:
+) -> Outcome:
     """The comparison of those replies that have a score or a rank."""
     if len(values) != len(replies):
         raise Malformed(f"there are {len(replies)} replies but {len(values)} scores or ranks")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rlhf.data import names
-from rlhf.data.formats.base import FIRST, SECOND, TIE, Format, Vote, coded, replies_to
+from rlhf.data.formats.base import FIRST, SECOND, TIE, Format, Outcome, coded, replies_to
 from rlhf.data.messages import as_prompt, conversation, turn
 from rlhf.data.records import Comparison, Prompt
 from rlhf.data.row import Row, Sample, number, text
@@ -24,7 +24,7 @@ class HelpSteer(Format):
         has_winner = sample.column(*names.WINNER) is not None
         return sample.has("response1", "response2") and sample.column(*STRENGTH) is not None and not has_winner
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         column = row.column(*STRENGTH) or STRENGTH[0]
         ranks, prompt = coded(row, column, MEANINGS), self._prompt(row)
         replies = replies_to(prompt, map(row.need, ("response1", "response2")))

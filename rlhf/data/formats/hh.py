@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from rlhf.data.formats.base import FIRST, Format, Vote, replies_to
+from rlhf.data.formats.base import FIRST, Format, Outcome, replies_to
 from rlhf.data.messages import ROLES, split_replies, turn
 from rlhf.data.records import Comparison, Message
 from rlhf.data.row import Malformed, Row, Sample, brief, text
@@ -21,7 +21,7 @@ class Hh(Format):
         start = sample.get("prompt") or sample.get("chosen")
         return sample.has("chosen", "rejected") and isinstance(start, str) and _is_transcript(start)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         # Some copies keep the shared turns in `prompt`.
         start, sides = text(row.get("prompt")), [text(row.need(side)) for side in ("chosen", "rejected")]
         turns, texts = split_replies([_turns(side if side.startswith(start) else start + side) for side in sides])

@@ -6,10 +6,23 @@ from typing import Any
 
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column
-from rlhf.data.formats.base import Vote, judged, replies_to
+from rlhf.data.formats.base import Outcome, judged, replies_to
 from rlhf.data.formats.tool import Answers, Tool
 from rlhf.data.labeling_config import read_labeling_config
-from rlhf.data.row import Malformed, Row, Sample, Unusable, is_blank, label, plain, sequence, shown, text, unpacked
+from rlhf.data.row import (
+    Malformed,
+    Row,
+    Sample,
+    Unusable,
+    is_blank,
+    is_true,
+    label,
+    plain,
+    sequence,
+    shown,
+    text,
+    unpacked,
+)
 from rlhf.data.source import DataSource, flag, listed
 from rlhf.data.winners import NO_VOTE, names_a_side
 from rlhf.errors import UserError
@@ -79,7 +92,7 @@ class LabelStudio(Tool):
     def is_decisive(self, answer: Any) -> bool:
         return isinstance(answer, _Side | _Order)
 
-    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Vote]:
+    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Outcome]:
         if self.ranker is None and self.table is None:
             asked = self.questions_asked(row)
             _, (question, *_) = self.deciding_questions(asked, row.place)
@@ -149,7 +162,7 @@ class LabelStudio(Tool):
                 answers[name] = value
         yield _person(row.get("annotator")), answers
 
-    def _ranking(self, task: Row, annotator: str | None, order: Any) -> Vote:
+    def _ranking(self, task: Row, annotator: str | None, order: Any) -> Outcome:
         assert self.ranker
         question, prompts = self.ranker
         if not isinstance(order, _Order) or not order.lists:
@@ -173,7 +186,7 @@ def _is_nested(row: Row) -> bool:
 
 
 def _is_cancelled(annotation: Row) -> bool:
-    return any(str(annotation.fields.get(name)).lower() in ("true", "1") for name in ("was_cancelled", "skipped"))
+    return any(is_true(annotation.fields.get(name)) for name in ("was_cancelled", "skipped"))
 
 
 def _person(value: Any) -> str | None:
@@ -182,7 +195,7 @@ def _person(value: Any) -> str | None:
 
 def _marked(tasks: Sample) -> list[str]:
     """Numbered or lettered fields, which are safe to read as shown in that order."""
-    sets = names.marked_sets(tasks.fields, tuple(filter(None, names.REPLY_STEMS))) or names.marked_sets(
+    sets = names.marked_sets(tasks.fields, names.WORDED_STEMS) or names.marked_sets(
         [name for name in tasks.fields if not names.side_mark(name, names.MODEL + names.SCORE)], (r"[a-z]*?",)
     )
     return list(sets[0].values()) if len(sets) == 1 else []

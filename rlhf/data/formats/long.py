@@ -15,7 +15,7 @@ from rlhf.data.columns import (
     optional_column,
     reply_column,
 )
-from rlhf.data.formats.base import Format, PromptReader, Vote, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, PromptReader, judged, replies_to
 from rlhf.data.formats.table import Table
 from rlhf.data.grouping import Groups
 from rlhf.data.messages import check_prompt
@@ -72,7 +72,7 @@ class Long(Format):
             for members in groups:
                 yield _Judgement({"members": members}, members[0][-1])
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         if not isinstance(row, _Judgement):
             self._read(row)
         keys, texts, models, values, _ = zip(*row.fields["members"], strict=True)

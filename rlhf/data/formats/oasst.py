@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rlhf.data.formats.base import Format, Vote, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, judged, replies_to
 from rlhf.data.messages import conversation
 from rlhf.data.records import Message
-from rlhf.data.row import Malformed, Row, Sample, Unusable, label, number
+from rlhf.data.row import Malformed, Row, Sample, Unusable, is_true, label, number
 
 MAX_TURNS = 200  # each comparison repeats the turns before it, so a thread's cost is quadratic
 
@@ -47,7 +47,7 @@ class Oasst(Format):
                 flat |= nodes
         yield from _siblings(flat)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         if not isinstance(row, _Siblings):
             _nodes(row)
         nodes: dict[Any, _Node] = row.fields["nodes"]
@@ -79,7 +79,7 @@ def _nodes(row: Row) -> dict[Any, _Node]:
 
 def _node(row: Row, parent: Any) -> _Node:
     (message,) = conversation({"role": row.need("role"), "content": row.need("text")})
-    id_, deleted = label(row.get(row.column("message_id", "id"))), str(row.get("deleted")).lower() in ("true", "1")
+    id_, deleted = label(row.get(row.column("message_id", "id"))), is_true(row.get("deleted"))
     return _Node(id_, parent, message, number(row.get("rank")), deleted, label(row.get("model_name")), row.place)
 
 

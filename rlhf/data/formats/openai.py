@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import FIRST, Format, Vote, replies_to
+from rlhf.data.formats.base import FIRST, Format, Outcome, replies_to
 from rlhf.data.messages import conversation
 from rlhf.data.records import Comparison
 from rlhf.data.row import Row, Sample
@@ -17,6 +17,6 @@ class OpenAi(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has(*SIDES)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         prompt = conversation(row.need("input.messages"))
         yield Comparison(prompt, replies_to(prompt, map(row.need, SIDES)), FIRST)

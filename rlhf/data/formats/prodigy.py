@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rlhf.data.columns import PromptColumns, no_column
-from rlhf.data.formats.base import Format, Vote, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, judged, replies_to
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, shown
 from rlhf.data.source import DataSource
 from rlhf.data.winners import NO_VOTE, is_tie
@@ -23,7 +23,7 @@ class Prodigy(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has("options", "accept")
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         if row.get("answer") != "accept":
             raise Unusable("not accepted")
         if not (accepted := {label(id_) for id_ in sequence(row.get("accept"))}):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import Format, PromptReader, Vote, ranks_from, replies_to, weight_and_margin
+from rlhf.data.formats.base import Format, Outcome, PromptReader, ranks_from, replies_to, weight_and_margin
 from rlhf.data.messages import as_prompt
 from rlhf.data.records import Candidates, Comparison
 from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, label, number, sequence
@@ -21,7 +21,7 @@ class Record(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has("prompt") and isinstance(sample.get("replies"), list)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         shown = candidates(row)
         if not (values := sequence(row.get("ranks"))):
             self.unranked = self.unranked or row.place

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import Format, Vote, coded, replies_to
+from rlhf.data.formats.base import Format, Outcome, coded, replies_to
 from rlhf.data.messages import as_prompt
 from rlhf.data.records import Comparison
 from rlhf.data.row import Row, Sample, Unusable, label, text
@@ -16,7 +16,7 @@ class Summarize(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has("info", "summaries", "choice")
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         info, summaries = row.inner(row.need("info")), row.each("summaries")
         if not (body := text(info.get("post") or info.get("article")).strip()):
             raise Unusable("empty prompt")

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, annotator_column, named_columns, no_column, only_column
-from rlhf.data.formats.base import Format, PromptReader, Vote, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, PromptReader, judged, replies_to
 from rlhf.data.records import Comparison, Prompt, Reply
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, plain, shown
 from rlhf.data.source import DataSource, flag
-from rlhf.data.winners import TIE, Winners
+from rlhf.data.winners import NO_SIDE, Winners
 from rlhf.errors import UserError
 
 LONGEST_MODEL_NAME = 80
@@ -55,7 +55,7 @@ class Table(Format):
             raise no_column(sample, "prompt")
         return rows, lambda row: [prompt.read(row)]
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         prompt = self.prompt.read(row)
         replies = replies_to(prompt, map(row.need, self.replies), [row.get(column) for column in self.models])
         annotator, id_ = label(row.get(self.annotator)), label(row.get(self.id))
@@ -73,11 +73,11 @@ class Table(Format):
 
     def _vote(
         self, row: Row, column: str, prompt: Prompt, replies: tuple[Reply, ...], annotator: str | None, id_: str | None
-    ) -> Vote:
+    ) -> Outcome:
         if not isinstance(value := row.get(column), Ranking):
             return Comparison(prompt, replies, self.winners.ranks(value, replies, row.place), annotator, id_)
         sides = [self.winners.side(option, row.place) for option in value.options]
-        if TIE in sides or len(set(sides)) < len(sides):
+        if NO_SIDE in sides or len(set(sides)) < len(sides):
             raise Malformed(f"the ranking {shown(value.options)} does not name each reply once")
         ranks = dict(zip(sides, value.ranks, strict=True))
         values = [ranks.get(side) for side in range(len(replies))]
@@ -118,9 +118,9 @@ def reply_columns(sample: Sample, source: DataSource) -> list[str]:
         if len(set(named)) < max(2, len(named)):
             raise UserError(f"{flag('replies')} needs two or more different columns, not {shown(named)}.")
         return named
-    worded = names.marked_sets(sample.fields, tuple(filter(None, names.REPLY_STEMS)))
+    worded = names.marked_sets(sample.fields, names.WORDED_STEMS)
     sets = [list(found.values()) for found in worded or names.marked_sets(sample.fields, ("",))]
-    if not worded and _is_battle_log(sample, source, sets):
+    if not worded and _sides_are_names(sample, source, sets):
         raise UserError(
             f"{sample.place}: this looks like a battle log, with models' names but not their replies. `rlhf rate` "
             f"ranks the models. To train on it, add the texts with {flag('join')}; if they are here, name their "
@@ -145,7 +145,7 @@ def _beside_replies(stems: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(stem + reply for stem in stems for reply in names.REPLY_STEMS)
 
 
-def _is_battle_log(sample: Sample, source: DataSource, bare: list[list[str]]) -> bool:
+def _sides_are_names(sample: Sample, source: DataSource, bare: list[list[str]]) -> bool:
     """Whether the two sides are names. Under `left` and `right` they may be either, but names recur across prompts."""
     if not bare:
         return bool(names.marked_sets(sample.fields, names.MODEL))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from rlhf.data import names
-from rlhf.data.formats.base import Format, PromptReader, Vote
+from rlhf.data.formats.base import Format, Outcome, PromptReader
 from rlhf.data.formats.table import Ranking, Table
 from rlhf.data.row import Malformed, Row, Sample, Unusable, plain, shown
 from rlhf.data.source import DataSource, flag, listed
@@ -66,7 +66,7 @@ class Tool(Format):
                 tasks.append(Row({}, row.place))
         return Sample.of(tasks)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         for answers in list(self.answers(row)) or [Unusable("not labelled")]:
             if isinstance(answers, Unusable):
                 yield answers
@@ -75,7 +75,7 @@ class Tool(Format):
             else:
                 yield from self.read(row, *answers)
 
-    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Vote]:
+    def read(self, row: Row, annotator: str | None, answers: dict[str, Any]) -> Iterator[Outcome]:
         self.table = self.table or self._open_table(row)
         verdict = {question: answers.get(question) for question in self.questions}
         return self.table.votes(Row(self.task(row).fields | verdict | {ANNOTATOR: annotator}, row.place))

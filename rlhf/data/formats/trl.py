@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from rlhf.data.columns import PromptColumns, annotator_column
-from rlhf.data.formats.base import FIRST, Format, Vote, replies_to, weight_and_margin
+from rlhf.data.formats.base import FIRST, Format, Outcome, replies_to, weight_and_margin
 from rlhf.data.messages import continued, conversation, split_replies
 from rlhf.data.records import Comparison, Prompt
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, plain, text
@@ -40,7 +40,7 @@ class Trl(Format):
     def recognises(sample: Sample) -> bool:
         return any(sample.has(*sides) for sides in SIDES)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         if self.winner and plain(str(row.get(self.winner))) == plain(self.sides[1]):
             raise Malformed(f"the rejected reply is the winner; name the columns with {flag('replies')} and --winner")
         prompt, texts = self._split(row, [row.need(side) for side in self.sides])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from rlhf.data.formats.base import Format, Vote, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, judged, replies_to
 from rlhf.data.messages import as_prompt
 from rlhf.data.row import Malformed, Row, Sample, number, shown
 from rlhf.data.source import listed
@@ -19,7 +19,7 @@ class UltraFeedback(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has("instruction") and isinstance(sample.get("completions"), list)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         prompt, completions = as_prompt(row.need("instruction"), self.source.chat), row.each("completions")
         replies = replies_to(prompt, [c.need("response") for c in completions], [c.get("model") for c in completions])
         ratings = [_ratings(completion) for completion in completions]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import Format, Vote, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, judged, replies_to
 from rlhf.data.messages import as_prompt
 from rlhf.data.row import Row, Sample, label, unpacked
 
@@ -17,7 +17,7 @@ class WebGpt(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has(*REPLIES, *SCORES) and isinstance(unpacked(sample.get("question")), dict)
 
-    def votes(self, row: Row) -> Iterator[Vote]:
+    def votes(self, row: Row) -> Iterator[Outcome]:
         question = row.inner(row.need("question"))
         prompt = as_prompt(question.need("full_text"), self.source.chat)
         replies, scores = replies_to(prompt, map(row.need, REPLIES)), [row.need(score) for score in SCORES]

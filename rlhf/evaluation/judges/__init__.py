@@ -60,10 +60,10 @@ def judge_of(judge: JudgeLike, config: JudgeConfig, prompts: Data = ()) -> Judge
 
 
 def _takes_two_replies(judge: Any, prompts: Data) -> bool:
-    """A function of three arguments does, unless only its last is named after a column of the prompts."""
+    """A function of three arguments does, unless it is named like a reward that reads a column of the prompts."""
     parameters = inspect.signature(judge).parameters.values() if callable(judge) else ()
     needed = [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    if len(needed) != 3:
+    if len(needed) != 3 or needed[1] in ("replies", "completions", "responses"):
         return False
     columns = prompt_columns(prompts)
     return columns.has(needed[1]) or not columns.has(needed[2])

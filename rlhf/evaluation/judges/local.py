@@ -32,7 +32,7 @@ class LocalJudge(PairwiseJudge):
         with progress(self.name, len(starts)) as advance:
             for start in starts:
                 choices = [self._passages(question) for question in questions[start : start + BATCH]]
-                scored = iter(rows[:, 0].sum().item() for rows in policy.log_probs_of([p for c in choices for p in c]))
+                scored = iter(policy.likelihoods_of([p for c in choices for p in c]))
                 answers += [float(credit(next(scored) - next(scored))) if each else "failed" for each in choices]
                 advance("")
         return answers

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from rlhf.config import PPOConfig
+from rlhf.config import PPOConfig, estimator_name
 from rlhf.errors import UserError
 from rlhf.objectives.ppo import at_the_end
 
@@ -37,7 +37,7 @@ class Estimator(Protocol):
 
 def estimator_of(config: PPOConfig) -> Estimator:
     has_critic = config.critic != "none"
-    name = config.estimator or ("gae" if has_critic else "rloo")
+    name = estimator_name(config.critic, config.estimator)
     estimator: Any = importlib.import_module(f"{__name__}.{name}")
     if has_critic != estimator.USES_CRITIC:
         way_out = "head or separate" if estimator.USES_CRITIC else "none"

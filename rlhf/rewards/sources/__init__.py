@@ -24,8 +24,8 @@ def term_of(reward: RewardLike, config: SharedConfig) -> Term:
     plain, weight = _spelled_out(reward)
     if isinstance(plain, Reward):
         term = importlib.import_module(f"{__name__}.{plain.source}").opened(plain, config)
-        weight *= plain.weight
-    elif isinstance(plain, torch.nn.Module) and hasattr(plain, "config"):
+        return replace(term, weight=plain.weight * weight)
+    if isinstance(plain, torch.nn.Module) and hasattr(plain, "config"):
         term = ModelTerm.of(RewardModel(plain, config=config))
     elif isinstance(plain, RewardModel):
         term = ModelTerm.of(plain)
@@ -48,12 +48,13 @@ def opened_early(reward: RewardLike, config: SharedConfig) -> RewardLike:
 
 
 def _spelled_out(reward: Any) -> tuple[Any, float]:
+    """The weight is a whole 1 by default, since a stored fingerprint tells a weight of 2 from one of 2.0."""
     if isinstance(reward, tuple) and len(reward) == 2:
         plain, weight = _spelled_out(reward[0])
         return plain, weight * reward[1]
     if isinstance(reward, str | os.PathLike):
-        return Reward(model=os.fspath(reward)), 1.0
+        return Reward(model=os.fspath(reward)), 1
     try:
-        return Reward(**reward) if isinstance(reward, Mapping) else reward, 1.0
+        return Reward(**reward) if isinstance(reward, Mapping) else reward, 1
     except TypeError as error:
         raise UserError(f"a reward's keys are {', '.join(Reward.__dataclass_fields__)}: {error}.") from error

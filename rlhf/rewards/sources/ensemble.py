@@ -9,6 +9,7 @@ import numpy as np
 from rlhf.config import Reward, SharedConfig
 from rlhf.data.records import Prompt
 from rlhf.errors import UserError
+from rlhf.models.folders import is_calibrated
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.sources import model
 from rlhf.rewards.term import RowColumns, Term
@@ -41,7 +42,7 @@ def opened(reward: Reward, config: SharedConfig) -> EnsembleTerm:
     alone = [replace(reward, model=name, ensemble=None, combine="mean") for name in reward.models]
     term = EnsembleTerm(name="ensemble", members=[model.opened(each, config) for each in alone], combine=reward.combine)
     for member in term.models if reward.combine == "worst" else []:
-        if not (member.label or "calibration" in member.notes):
+        if not (member.label or is_calibrated(member.notes)):
             raise UserError(
                 f"{member.name} was not trained here, so its scores have an arbitrary offset, and the worst of the "
                 "ensemble would be whichever model's is lowest. Use `combine: mean`."

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rlhf.config import Reward, SharedConfig
 from rlhf.data.records import Prompt
-from rlhf.models.folders import identity
+from rlhf.models.folders import identity, is_calibrated
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.term import RowColumns, Term
 
@@ -18,7 +18,7 @@ class ModelTerm(Term):
 
     @classmethod
     def of(cls, model: RewardModel) -> Self:
-        return cls(name=model.label or ("model" if model.notes else Path(model.name).name), model=model)
+        return cls(name=model.label or ("model" if is_calibrated(model.notes) else Path(model.name).name), model=model)
 
     def scores(self, prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns) -> list[float]:
         return self.model(prompts, replies)
