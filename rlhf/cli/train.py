@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlhf.cli.parser import command_parser
 from rlhf.console import say
+from rlhf.data.source import is_hub_name, listed
 from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.loading import load_recipe
@@ -64,10 +65,23 @@ def _short(path: Path) -> str:
 def _next(recipe: Recipe, command: str, last: str, arguments: list[str]) -> str:
     stages = list(recipe.stages)
     if later := stages[stages.index(last) + 1 :]:
-        return shlex.join(["rlhf", later[0], *arguments])
+        return _getting_votes(recipe, last, later[0]) + shlex.join(["rlhf", later[0], *arguments])
     if recipe.compare and command != "run":
         return f"{shlex.join(['rlhf', 'run', *arguments])}, which compares the methods"
     if recipe.stages[last].kind == "reward":
         return "add a `ppo` or a `dpo` stage to the recipe, and run it again."
     model = shlex.quote(_short(recipe.output / last))
     return f"open the report, try `rlhf chat {model}`, then `rlhf export {model} --output DIR`."
+
+
+def _getting_votes(recipe: Recipe, last: str, following: str) -> str:
+    """The commands that make the following stage's file of votes, if there is none yet."""
+    questions, votes = recipe.stages[last].data, recipe.stages[following].data
+    missing = [path for path in listed(votes and votes.path) if not (os.path.exists(path) or is_hub_name(path))]
+    if not (last == "sft" and following != "ppo" and questions and missing):
+        return ""
+    sample = ["rlhf", "sample", _short(recipe.output / last), "--prompts", _short(Path(listed(questions.path)[0]))]
+    sample += ["--prompt", *listed(questions.prompt)] if questions.prompt else []
+    label = ["rlhf", "label", "samples.jsonl", "--output", _short(Path(missing[0]).with_suffix(".jsonl"))]
+    commands = [shlex.join([*sample, "--output", "samples.jsonl"]), shlex.join(label), ""]
+    return "\n  ".join([f"{_short(Path(missing[0]))} does not exist yet. To collect votes and go on:", *commands])

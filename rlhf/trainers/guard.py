@@ -85,6 +85,8 @@ class GuardWatcher:
             say(f"ppo: at iteration {steps}, {'; '.join(found.values())}.", "yellow")
             state |= {"ill_since": steps, "first_symptoms": found}
         if not found:
+            if state["ill_since"] is not None:
+                say(f"ppo: at iteration {steps}, the policy is healthy again.")
             state["ill_since"] = None
             self._consider(steps, now, means)
         state |= {"checked": steps, "symptoms": found, "moved": max(moved, means["kl"] / means["length"])}

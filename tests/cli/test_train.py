@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -271,3 +272,11 @@ def test_only_saying_so_turns_the_guard_off_and_one_tracker_needs_no_list(writte
     stages = load_recipe(str(tmp_path / "r.yaml"), ["--reward.trackers", "aim", *typed]).stages
     assert bool(stages["ppo"].config.guard) == on
     assert [stage.config.trackers for stage in stages.values()] == [["aim"], ["wandb"]]
+
+
+def test_after_sft_with_no_votes_yet_the_next_step_is_to_collect_them(project, capsys):
+    (project / "votes.jsonl").unlink()
+    assert main(["sft", "project", "--sft.data.prompt", "question"]) == 0
+    *_, sample, label, reward = map(shlex.split, capsys.readouterr().err.splitlines())
+    assert main([*sample[1:], "--max-new-tokens", "2"]) == 0 and "question" in sample
+    assert label[1:] == ["label", "samples.jsonl", "--output", "project/votes.jsonl"] and reward[1] == "reward"
