@@ -7,10 +7,11 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from rlhf.config import Guard, LoRA, Reward
+from rlhf.config import Guard, LoRA
 from rlhf.data.source import DataSource
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.sections import COMPARE, CONFIGS
+from rlhf.rewards.config import Reward
 
 OPTIONAL = {"lora": LoRA, "guard": Guard}
 INTRO = """# Settings

@@ -30,3 +30,6 @@ ppo:
   critic: head # or separate, the textbook critic, which takes longer
   guard: {replies: 32} # checks for reward hacking, and keeps the best healthy checkpoint
   kl: {coefficient: 0.1} # higher keeps the policy nearer to the tuned model
+
+# Uncomment this to also train DPO on the same comparisons, and rank all the methods in the report.
+# dpo: {max_new_tokens: 56, temperature: 0.5}

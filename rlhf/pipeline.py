@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.earlier import latest_aside, set_aside
 from rlhf.engine.changes import why_not_extended
 from rlhf.engine.machine import Machine
@@ -17,6 +17,7 @@ from rlhf.evaluation.methods import Methods
 from rlhf.models.folders import identity, resolve
 from rlhf.recipe.sections import OWN_REWARD, RUN_WIDE, Recipe, Section, later_than
 from rlhf.report.page import write_report
+from rlhf.rewards.config import Reward
 from rlhf.rewards.sources import RewardLike, term_of
 from rlhf.stored import POLICIES, folders_of
 from rlhf.trainers.base import Result, Trainer

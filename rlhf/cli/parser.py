@@ -10,11 +10,11 @@ import docstring_parser
 from jsonargparse import ArgumentParser
 
 from rlhf.cli import COMMANDS
-from rlhf.config import Reward
 from rlhf.data.source import DataSource
 from rlhf.data.write import check_not_read, check_writable
 from rlhf.errors import UserError
 from rlhf.evaluation.config import ScoreConfig, names_function
+from rlhf.rewards.config import Reward
 
 READING = ("name", "split", "data_dir", "encoding", "sheet", "prompt", "skip_malformed")
 

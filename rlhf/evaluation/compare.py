@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.data.formats.base import FIRST, SECOND, TIE
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompt_rows
@@ -28,6 +28,7 @@ from rlhf.evaluation.wins import WinRate, win_rate
 from rlhf.models.folders import read_notes
 from rlhf.ratings.leaderboard import RatingConfig, rate
 from rlhf.ratings.votes import votes_in
+from rlhf.rewards.config import Reward
 from rlhf.rewards.sources import RewardLike, terms_of
 from rlhf.rewards.term import Term, probe, wanted_by
 from rlhf.stored import seen_by, stages_behind

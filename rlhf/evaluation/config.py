@@ -126,3 +126,20 @@ class JudgeConfig(ScoreConfig):
         super().__post_init__()
         check_within(self, "requests timeout", 0, above=True)
         check_within(self, "temperature retries", 0, 10)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodsConfig:
+    """How a run's methods are compared with each other at its end."""
+
+    best_of: int | None = 4
+    """Also the best of this many of the SFT model's replies, by the reward; null leaves that out."""
+    limit: int = 256
+    """Most held-out prompts."""
+    samples: int = 1
+    """Replies from each method to each prompt."""
+
+    def __post_init__(self) -> None:
+        check_types(self)
+        check_within(self, "best_of", 2)
+        check_within(self, "limit samples", 1)

@@ -1,16 +1,16 @@
 """A run's methods beside each other: its SFT model, best-of-n, DPO and PPO, on the same held-out prompts."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import DPOConfig, MethodsConfig, PPOConfig
+from rlhf.config import DPOConfig, PPOConfig
 from rlhf.console import say
 from rlhf.data.read import Data, read_prompt_rows
 from rlhf.errors import UserError
 from rlhf.evaluation.compare import compare
-from rlhf.evaluation.config import CompareConfig
+from rlhf.evaluation.config import CompareConfig, MethodsConfig
 from rlhf.evaluation.stages import methods_in_words, title_of
 from rlhf.jsonvalues import digest, write_json
 from rlhf.models.folders import identity, resolve
@@ -47,25 +47,27 @@ class Methods:
         models = {"SFT" if Path(self.start).parent == self.run / "sft" else "start": self.start}
         models |= {title_of(StoredStage(self.run / stage)): str(self.run / stage) for stage in self.policies}
         config = self._settings(bool(rewards))
-        identities = [identity(resolve(model)) for model in models.values()]
-        key = digest(
-            [identities, fingerprints(rewards), fingerprints(judges), asdict(config), self._digest(rewards + judges)]
-        )
+        parts = [[identity(resolve(model)) for model in models.values()], fingerprints(rewards), fingerprints(judges)]
+        key = digest([*parts, asdict(config), self._digest(rewards + judges)])
         if not (stored := stored_methods(self.run)) or stored["digest"] != key:
-            say(f"compare: {', '.join(models)}" + f" and the best of {config.best_of}" * bool(config.best_of))
-            try:
-                found = compare(
-                    models, self.prompts, list(judges), config, rewards=rewards, running=self.sampling
-                ).as_dict()
-            except UserError as error:
-                raise UserError(f"every stage is finished, but `compare` failed: {error}") from error
-            for row, seconds in zip(found["models"], self._seconds(rewards, config), strict=True):
-                row["seconds"] = seconds
-            if not self.judge:
-                found["notes"] = [NO_SECOND_OPINION, *found["notes"][len(found["judge"]["trained_against"]) :]]
             about = {"format": METHODS_FORMAT, "digest": key, "stages": stamps(self.run)}
-            write_json(self.run / METHODS, stored := about | found)
+            write_json(self.run / METHODS, stored := about | self._figures(models, rewards, judges, config))
         say("compare: " + "\n  ".join(methods_in_words(stored)))
+
+    def _figures(
+        self, models: dict[str, str], rewards: list[Term], judges: list[Term], config: CompareConfig
+    ) -> dict[str, Any]:
+        say(f"compare: {', '.join(models)}" + f" and the best of {config.best_of}" * bool(config.best_of))
+        try:
+            found = compare(models, self.prompts, list(judges), config, rewards=rewards, running=self.sampling)
+        except UserError as error:
+            raise UserError(f"every stage is finished, but `compare` failed: {error}") from error
+        figures = found.as_dict()
+        if not self.judge:  # one note, in place of one for each method
+            figures["notes"] = [NO_SECOND_OPINION, *replace(found, judge=found.judge | {"trained_against": []}).notes]
+        for row, seconds in zip(figures["models"], self._seconds(rewards, config), strict=True):
+            row["seconds"] = seconds
+        return figures
 
     def _digest(self, terms: Sequence[Term]) -> str:
         rows = read_prompt_rows(self.prompts, chat=self.sampling.chat, wanted=wanted_by(terms))

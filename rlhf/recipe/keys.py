@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from jsonargparse import ArgumentParser, set_parsing_settings
 
-from rlhf.config import MethodsConfig, Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.data.source import DataSource
+from rlhf.evaluation.config import MethodsConfig
 from rlhf.recipe.sections import COMPARE, CONFIGS, RUN_WIDE
+from rlhf.rewards.config import Reward
 from rlhf.stored import POLICIES
 
 DEFAULT_DATA = {"dpo": " Default: the reward stage's.", "ppo": " Default: the prompts of SFT and the reward stage."}

@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
-from rlhf.config import Reward
 from rlhf.data.source import is_hub_name
 from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.sections import COMPARE, CONFIGS, OWN_REWARD, Recipe, recipe_of
+from rlhf.rewards.config import Reward
 
 SEE_HELP = "The keys are listed by `rlhf run --help`."
 MAX_BYTES = 1 << 20

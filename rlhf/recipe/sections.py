@@ -4,22 +4,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import (
-    KL,
-    DPOConfig,
-    Guard,
-    LoRA,
-    MethodsConfig,
-    PPOConfig,
-    Reward,
-    RewardConfig,
-    SFTConfig,
-    SharedConfig,
-    Split,
-    StageConfig,
-)
+from rlhf.config import KL, DPOConfig, Guard, LoRA, PPOConfig, RewardConfig, SFTConfig, SharedConfig, Split, StageConfig
 from rlhf.data.source import DataSource, source_from
 from rlhf.errors import UserError
+from rlhf.evaluation.config import MethodsConfig
+from rlhf.rewards.config import Reward
 from rlhf.stored import POLICIES, STAGES
 
 CONFIGS: dict[str, type[StageConfig]] = dict(zip(STAGES, (SFTConfig, RewardConfig, DPOConfig, PPOConfig), strict=True))

@@ -19,14 +19,15 @@ def test_imports_point_down_the_pages_list():
 
 
 def test_a_new_source_estimator_and_format_are_each_a_file_and_a_registration(model, tmp_path):
-    config = shutil.copytree(ROOT / "rlhf", tmp_path / "rlhf") / "config.py"
+    shutil.copytree(ROOT / "rlhf", tmp_path / "rlhf")
     for language, text in blocks(DOCS / "architecture.md"):
-        if language == "python":
-            (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text)
-        else:
-            old, new = ("".join(line[1:] for line in text.splitlines(True) if line[0] != sign) for sign in "+-")
-            assert config.read_text().count(old) == 1
-            config.write_text(config.read_text().replace(old, new))
+        title, *lines = text.splitlines(True)
+        path = tmp_path / title.split()[1]
+        if language == "diff":
+            old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+            assert path.read_text().count(old) == 1
+            text = path.read_text().replace(old, new)
+        path.write_text(text)
     edits = [{"ticket": row["question"], "draft": "bad", "edited": row["answer"]} for row in tiny.questions(20)]
     tiny.write_rows(tmp_path / "edits.jsonl", edits)
     (tmp_path / "recipe.yaml").write_text(f"""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, fields
 from typing import Any, TypeAlias
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.data.read import Data, prompt_columns
 from rlhf.errors import UserError
 from rlhf.evaluation.config import JudgeConfig, ScoreConfig, names_function
@@ -18,6 +18,7 @@ from rlhf.evaluation.judges.pairwise import FunctionJudge
 from rlhf.evaluation.lineup import short_names
 from rlhf.models.folders import resolve
 from rlhf.models.preflight import check_weights, classifies
+from rlhf.rewards.config import Reward
 from rlhf.rewards.function import load_function
 from rlhf.rewards.sources import RewardLike, term_of, terms_of
 

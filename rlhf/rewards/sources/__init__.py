@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.errors import UserError
+from rlhf.rewards.config import Reward
 from rlhf.rewards.function import RewardFunction
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.sources.function import FunctionTerm

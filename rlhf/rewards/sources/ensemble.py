@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.data.records import Prompt
 from rlhf.errors import UserError
 from rlhf.models.folders import is_calibrated
+from rlhf.rewards.config import Reward
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.sources import model
 from rlhf.rewards.term import RowColumns, Term

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.data.records import Prompt
 from rlhf.data.row import Row, plain
 from rlhf.data.wanted import Wanted
 from rlhf.errors import UserError
+from rlhf.rewards.config import Reward
 from rlhf.rewards.function import RewardFunction, called, load_function, name_of, source_of
 from rlhf.rewards.term import RowColumns, Term
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from rlhf.config import Reward, SharedConfig
+from rlhf.config import SharedConfig
 from rlhf.data.records import Prompt
 from rlhf.models.folders import identity, is_calibrated
+from rlhf.rewards.config import Reward
 from rlhf.rewards.model import RewardModel
 from rlhf.rewards.term import RowColumns, Term
 
