@@ -104,7 +104,8 @@ def short_names(models: Sequence[str | os.PathLike]) -> list[str]:
     for model in models:
         path = Path(resolve(model))
         path = path.parent if path.name == "model" else path
-        short.append("/".join(path.parts[-2:]) if path.is_absolute() else os.fspath(model))
+        kept = 4 if path.parts[-3:-2] == ("earlier",) else 2  # support/earlier/1/ppo
+        short.append("/".join(path.parts[-kept:]) if path.is_absolute() else os.fspath(model))
     counts = Counter(name for name, _ in set(zip(short, map(resolve, models), strict=True)))
     names = [os.fspath(model) if counts[name] > 1 else name for model, name in zip(models, short, strict=True)]
     return [f"{name} ({n + 1})" if (n := names[:at].count(name)) else name for at, name in enumerate(names)]

@@ -65,6 +65,8 @@ class Methods:
         figures = found.as_dict()
         if not self.judge:  # one note, in place of one for each method
             figures["notes"] = [NO_SECOND_OPINION, *replace(found, judge=found.judge | {"trained_against": []}).notes]
+        if "dpo" in self.policies and (signs := StoredStage(self.run / "dpo").summary()["symptoms"]):
+            figures["notes"].insert(0, f"DPO's policy is unhealthy: {'; '.join(signs)}.")
         for row, seconds in zip(figures["models"], self._seconds(rewards, config), strict=True):
             row["seconds"] = seconds
         return figures

@@ -85,6 +85,8 @@ def _methods(title: str, methods: Sequence[Measured], score: str, unit: str, cos
         place = (row[cost] or 0) / divisor, row[score]
         axes.errorbar(*place, spread, color=colour, marker=marker, linestyle="", capsize=3, label=row["name"])
     axes.margins(0.08)
+    axes.set_position((0.17, 0.19, 0.79, 0.68))  # the key goes above, where its marks cannot pass for points
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, columnspacing=0.8, handletextpad=0, borderaxespad=0)
     return _chart(title, axes)
 
 
@@ -111,7 +113,7 @@ def _axes(across: str, up: str = "") -> Axes:
 
 
 def _chart(title: str, axes: Axes) -> Chart:
-    if len(axes.get_legend_handles_labels()[0]) > 1:
+    if len(axes.get_legend_handles_labels()[0]) > 1 and not axes.get_legend():
         axes.legend()
     picture = io.BytesIO()
     axes.figure.savefig(picture, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))  # type: ignore[union-attr]
