@@ -5,6 +5,7 @@ import itertools
 import os
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import openpyxl
@@ -41,6 +42,7 @@ def shrink(patch):
         values = vars(self)
         values |= {key: min(values[key], most) for key, most in SMALLER.items() if key in values}
         values |= {"iterations": min(-(-values["iterations"] // 40), 3)} if values.get("iterations", 0) > 3 else {}
+        values |= {"guard": replace(self.guard, replies=8)} if values.get("guard") else {}
         values |= {"learning_rate": 1e-2} if isinstance(self, config.SFTConfig | config.RewardConfig) else {}
 
     def vote(desk, listener):
@@ -71,7 +73,7 @@ def home(model, tmp_path_factory):
 
 
 def write_data():
-    qa = [(row["question"], row["answer"]) for row in tiny.questions(160)]
+    qa = [(row["question"], row["answer"]) for row in tiny.questions(90)]
     votes = [(row["prompt"][0]["content"], *(each["text"] for each in row["replies"]), "a") for row in tiny.pairs(160)]
     battles = [
         (n, f"q{n}", *pair, "model_a") for n, pair in enumerate(itertools.permutations(["sft", "ppo", "base"], 2))

@@ -2,7 +2,18 @@
 
 from functools import partial
 
-from rlhf import KL, DPOConfig, DPOTrainer, PPOConfig, PPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from rlhf import (
+    KL,
+    DPOConfig,
+    DPOTrainer,
+    Guard,
+    PPOConfig,
+    PPOTrainer,
+    RewardConfig,
+    RewardTrainer,
+    SFTConfig,
+    SFTTrainer,
+)
 from tests import tiny
 
 STAGES = ["sft", "reward", "dpo", "ppo"]
@@ -12,7 +23,7 @@ def trainer(stage, model, output, reward=tiny.letters, mixed=False, **settings):
     settings = {"precision": "fp32", "learning_rate": 1e-3, "save_every": 2, **settings}
     if stage == "ppo":
         sizes = {"iterations": 5, "prompts_per_iteration": 3, "samples_per_prompt": 2, "max_new_tokens": 12}
-        steps = {"epochs": 2, "minibatches": 3, "critic": "separate"}
+        steps = {"epochs": 2, "minibatches": 3, "critic": "separate", "guard": Guard(replies=8)}
         config = PPOConfig(critic_warmup=1, kl=KL(0.05, 1.0), **sizes | steps | settings)
         texts = [{"text": row["answer"]} for row in tiny.questions(30, seed=1)] if mixed else None
         return PPOTrainer(model, tiny.questions(40), config, rewards=[reward], output=output, pretrain_data=texts)
