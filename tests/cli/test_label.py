@@ -41,8 +41,8 @@ def test_a_reward_model_picks_and_orders_the_pairs(desks, monkeypatch, capsys):
         (["--output", "./samples.jsonl"], "a file of their own"),
         (["--output", "votes.csv"], "ends in .jsonl"),
         (["--output", "samples.jsonl/votes.jsonl"], "cannot write there"),
-        (["--votes-per-pair", "0"], "give 1 or more"),
-        (["--overlap", "10"], "from 0 to 1"),
+        (["--votes-per-pair", "0"], "at least 1"),
+        (["--overlap", "10"], "at most 1"),
         (["--port", "70000"], "65535"),
     ],
 )

@@ -73,7 +73,7 @@ def home(model, tmp_path_factory):
 
 
 def write_data():
-    qa = [(row["question"], row["answer"]) for row in tiny.questions(90)]
+    qa = [(row["question"], row["answer"]) for row in tiny.questions(160)]
     votes = [(row["prompt"][0]["content"], *(each["text"] for each in row["replies"]), "a") for row in tiny.pairs(160)]
     battles = [
         (n, f"q{n}", *pair, "model_a") for n, pair in enumerate(itertools.permutations(["sft", "ppo", "base"], 2))
