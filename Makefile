@@ -14,7 +14,7 @@ quickstart: install
 	$(BIN)/rlhf run quickstart
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from rlhf.engine.optimizer import Optimizer
 from rlhf.engine.policy import Policy
 from rlhf.engine.sharding import is_sharded
 from tests import tiny
-from tests.trainers.stages import STAGES, trainer
+from tests.trainers.stages import LOOPS, STAGES, trainer
 
 SHARDED = {"lora": None, "micro_batch_tokens": 50}  # so that the ranks have unlike numbers of passes
 VARIANTS = {
@@ -60,6 +60,7 @@ def main(start, folder, sharded=False):
     Optimizer.step = checked_step
     for stage in STAGES:
         trainer(stage, start, folder / stage, **settings).train()
+    for stage in LOOPS:
         trainer(stage, start, folder / f"from-one-{stage}", **settings).train()
         with before_step(3, terminate), pytest.raises(SystemExit):
             trainer(stage, start, folder / f"to-one-{stage}", save_every=99, **settings).train()

@@ -13,7 +13,7 @@ from rlhf.engine.machine import Machine
 from rlhf.recipe.loading import BUNDLED
 from tests import tiny
 from tests.trainers.ranks import SHARDED, VARIANTS, before_step, terminate
-from tests.trainers.stages import STAGES, trainer
+from tests.trainers.stages import LOOPS, STAGES, trainer
 from tests.trainers.test_runs import assert_same_updates, metrics
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -25,7 +25,7 @@ ON_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, re
 @pytest.mark.parametrize("sharded", [False, True])
 def test_two_ranks_take_the_same_steps_as_one_and_fail_together(sharded, where, sft, tmp_path):
     start, two, settings = sft().model, tmp_path / "two", SHARDED if sharded else {}
-    for stage in STAGES:
+    for stage in LOOPS:
         with before_step(3, terminate), pytest.raises(SystemExit):
             trainer(stage, start, two / f"from-one-{stage}", save_every=99, **settings).train()
     environment = os.environ | {"ACCELERATE_USE_FSDP": str(sharded).lower(), "FSDP_VERSION": "2"}
@@ -39,7 +39,7 @@ def test_two_ranks_take_the_same_steps_as_one_and_fail_together(sharded, where, 
         assert_same_updates(tmp_path / name, two / name)
         figure = {"sft": "loss", "reward": "log_loss", "dpo": "kl", "ppo": "reward_after"}[stage]
         assert getattr(together, figure) == pytest.approx(getattr(alone, figure), rel=1e-3, abs=1e-4)
-    for stage in STAGES:
+    for stage in LOOPS:
         assert len(metrics(two / f"to-one-{stage}")) == (1 if stage == "ppo" else 3)
         trainer(stage, start, two / f"to-one-{stage}", **settings).train()
         assert_same_updates(tmp_path / stage, two / f"to-one-{stage}")
