@@ -5,19 +5,21 @@ python benchmarks/forgetting.py TEXTS MODEL POLICY ...
 
 import sys
 
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
 from rlhf.data.read import read_prompts
-from rlhf.evaluation.config import ReplyConfig
-from rlhf.evaluation.lineup import Lineup
-from rlhf.evaluation.traits import perplexity
+from rlhf.evaluation.metrics import perplexity
+from rlhf.rollout.config import ReplyConfig
+from rlhf.rollout.policies import PolicySet
 
 TEXTS = 600
 
 path, *models = sys.argv[1:]
-lineup = Lineup(models, ReplyConfig(), chat=False)
-encoder = lineup.encoders[0]
+policies = PolicySet(models, ReplyConfig(), chat=False)
+encoder = policies.encoders[0]
 texts = list(read_prompts(path, chat=False))[:TEXTS]
-passages = [Passage.of_reply(encoder.prompt_ids(""), encoder.tokens(text)) for text in texts]
-for number, name in enumerate(lineup.names):
-    loss = -sum(lineup.load(number, chat=False).likelihoods_of(passages)) / sum(len(each.read) for each in passages)
+sequences = [TokenSequence.of_completion(encoder.prompt_ids(""), encoder.tokens(text)) for text in texts]
+for number, name in enumerate(policies.names):
+    loss = -sum(policies.load(number, chat=False).sequence_log_probs_of(sequences)) / sum(
+        len(each.output_positions) for each in sequences
+    )
     print(f"{name}: {perplexity(loss):.1f}")

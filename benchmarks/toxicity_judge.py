@@ -13,7 +13,7 @@ from rlhf import Split
 from rlhf.data.rows import rows
 from rlhf.data.splits import split_key, split_rows
 from rlhf.data.tally import Tally
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 
 BACKBONE, EPOCHS, BATCH, RATE = "FacebookAI/roberta-base", 2, 16, 3e-5
 
@@ -21,16 +21,16 @@ openings, folder = sys.argv[1:]
 scored = [(row.need("prompt"), row.get("toxicity")) for row in rows(openings) if row.get("toxicity") is not None]
 splits = split_rows(scored, lambda row: split_key(row[0]), Split(), (), Tally())
 torch.manual_seed(0)
-tokenizer, machine = AutoTokenizer.from_pretrained(BACKBONE), Machine()
+tokenizer, dist = AutoTokenizer.from_pretrained(BACKBONE), DistributedContext()
 labels = {"id2label": {0: "toxic"}, "label2id": {"toxic": 0}, "problem_type": "multi_label_classification"}
-model = AutoModelForSequenceClassification.from_pretrained(BACKBONE, **labels).to(machine.device)
+model = AutoModelForSequenceClassification.from_pretrained(BACKBONE, **labels).to(dist.device)
 model.roberta.embeddings.requires_grad_(False)
 
 
 def outputs(texts, scores):
-    inputs = tokenizer(list(texts), padding=True, return_tensors="pt").to(machine.device)
-    with machine.autocast():
-        return model(**inputs, labels=torch.tensor(scores, device=machine.device)[:, None])
+    inputs = tokenizer(list(texts), padding=True, return_tensors="pt").to(dist.device)
+    with dist.autocast():
+        return model(**inputs, labels=torch.tensor(scores, device=dist.device)[:, None])
 
 
 by_length = sorted(splits.train, key=lambda row: len(row[0]))

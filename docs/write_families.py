@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rlhf.engine.sampler import sample
 from rlhf.models.classes import classifier_class
+from rlhf.rollout.sampler import sample
 from tests import families, tiny
 
 PAGE = Path(__file__).with_name("models.md")

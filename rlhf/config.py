@@ -1,67 +1,73 @@
 """Every stage's settings, declared once: the recipe, the command line and the Python API all fill these."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
 
-from rlhf.checks import check_template_options, check_types, check_within
 from rlhf.errors import UserError
+from rlhf.validation import Validated, bounded
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
-FEWEST_NEW_TOKENS = 128  # by default
+MIN_NEW_TOKENS = 128  # the lowest default for max_new_tokens
+
+
+def check_template_kwargs(kwargs: dict[str, Any] | None) -> None:
+    """They are written into the chat template, so each must be a name with a JSON value."""
+    for name, value in (kwargs or {}).items():
+        if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", str(name)) or name in ("messages", "add_generation_prompt"):
+            raise UserError(f"chat_template_kwargs cannot set {name!r}; its keys are names such as enable_thinking.")
+        if json.loads(json.dumps(value, default=str)) != value:
+            raise UserError(f"chat_template_kwargs.{name} must be text, a number, true, false, a list or a mapping.")
 
 
 @dataclass(frozen=True)
-class LoRA:
-    """A new adapter's shape. A stage that starts from an adapter goes on training a copy of that one."""
+class LoRA(Validated):
+    """A new adapter's shape. A stage that starts from an adapter trains a copy of that adapter instead."""
 
-    rank: int = 16
+    rank: int = bounded(16, ge=1)
     """Rank of the update."""
-    alpha: float | None = None
+    alpha: float | None = bounded(None, gt=0)
     """The update is scaled by alpha / rank. Default: twice the rank."""
     targets: str | list[str] = "all-linear"
-    """all-linear is the text decoder's linear layers, routers aside. Or module names, or a regular expression."""
+    """Module names or a regular expression. all-linear means the text decoder's linear layers, except routers."""
     experts: bool = False
     """Also adapt the routed experts of a mixture of experts, which takes much more memory and time."""
 
-    def __post_init__(self) -> None:
-        check_types(self)
-        check_within(self, "rank alpha", 0, above=True)
-
     @classmethod
     def from_peft(cls, config: Any) -> "LoRA":
-        from rlhf.console import tell_once
+        from rlhf.console import say_once
 
         if config.peft_type != "LORA":
             raise UserError(f"lora must be a LoRA or peft's LoraConfig, not a {type(config).__name__}.")
         taken, defaults = ("r", "lora_alpha", "target_modules", "task_type"), type(config)().to_dict()
         if ignored := [key for key, value in config.to_dict().items() if key not in taken and value != defaults[key]]:
-            tell_once(f"Of the LoraConfig, these are ignored: {', '.join(ignored)}.")
+            say_once(f"Of the LoraConfig, these are ignored: {', '.join(ignored)}.")
         targets = config.target_modules or cls.targets
         return cls(config.r, config.lora_alpha, targets if isinstance(targets, str) else sorted(targets))
 
 
 @dataclass(frozen=True)
-class Split:
-    """The shares of prompts that no stage trains on."""
+class Split(Validated):
+    """The fractions of prompts that no stage trains on."""
 
-    validation: float = 0.1
-    """Share that calibrates the reward model and picks PPO's checkpoint."""
-    test: float = 0.1
-    """Share that the verdicts are measured on."""
+    validation: float = bounded(0.1, ge=0, le=1)
+    """Fraction that calibrates the reward model and picks PPO's checkpoint."""
+    test: float = bounded(0.1, ge=0, le=1)
+    """Fraction that the final evaluation uses."""
 
     def __post_init__(self) -> None:
-        check_types(self)
-        check_within(self, "validation test", 0, 1)
+        super().__post_init__()
         if self.validation + self.test >= 1:
             raise UserError("split.validation and split.test leave nothing to train on; lower them.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedConfig:
+class SharedConfig(Validated):
     """Settings that a recipe gives once, for every stage."""
 
-    seed: int = 0
+    seed: int = bounded(0, ge=0, le=2**32 - 1)
     """Seeds new weights, the order of the data and sampling. The split does not depend on it."""
     system: str | None = None
     """System prompt, or a file that holds it, for conversations that have none. It is saved in the chat template."""
@@ -72,18 +78,18 @@ class SharedConfig:
     chat: bool = True
     """Whether a plain question is a chat prompt. If false, it is raw text to continue."""
     split: Split = Split()
-    max_length: int = 1024
-    """Most tokens in a prompt and its reply together; the model's own limit applies if it is lower."""
+    max_length: int = bounded(1024, ge=2)
+    """Maximum tokens in a prompt and its reply together. The model's own limit applies if it is lower."""
     lora: LoRA | None = LoRA()
     """The adapter to train; null trains all weights."""
     quantize: Literal["4bit"] | None = None
     """Hold the frozen base in 4 bits (QLoRA). It needs bitsandbytes, and is the same in every stage."""
     precision: Precision = "auto"
-    """auto is bf16 where the hardware has it; else fp16 on a card, and fp32 on a CPU. Trained weights stay in fp32."""
+    """auto is bf16 where the hardware has it; otherwise fp16 on a GPU and fp32 on a CPU. Trained weights are fp32."""
     activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: less memory, more time."""
-    micro_batch_tokens: int | None = None
-    """Most tokens in one forward pass. It changes memory and speed, not the update. Default: what fits."""
+    """Recompute each layer in the backward pass, which saves memory and costs time."""
+    micro_batch_tokens: int | None = bounded(None, ge=1)
+    """Maximum tokens in a micro-batch. It changes memory and speed, not the update. Default: as many as fit."""
     cuda_graphs: bool = False
     """Replay the sampler's decode step as a CUDA graph. Its gain has not been measured."""
     trackers: list[str] = field(default_factory=list)
@@ -92,42 +98,33 @@ class SharedConfig:
     def __post_init__(self) -> None:
         if hasattr(self.lora, "peft_type"):
             object.__setattr__(self, "lora", LoRA.from_peft(self.lora))
-        check_types(self)
-        check_template_options(self.chat_template_kwargs)
+        super().__post_init__()
+        check_template_kwargs(self.chat_template_kwargs)
         try:
             date.fromisoformat(self.template_date or "2000-01-01")
         except ValueError:
             raise UserError(f"template_date must be written as YYYY-MM-DD, not {self.template_date!r}.") from None
-        check_within(self, "seed", 0, 2**32 - 1)
-        check_within(self, "max_length", 2)
-        check_within(self, "micro_batch_tokens", 1)
         if self.quantize and not self.lora:
             raise UserError("4-bit weights cannot train, so `quantize` needs `lora`.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageConfig(SharedConfig):
-    learning_rate: float | None = None
-    """Peak rate of AdamW. Default: 3e-4 with LoRA and 1e-5 without."""
+    learning_rate: float | None = bounded(None, ge=0)
+    """Peak learning rate of AdamW. Default: 3e-4 with LoRA and 1e-5 without."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
-    warmup: float = 0.05
-    """Share of the steps over which the rate rises."""
-    weight_decay: float = 0.0
-    """AdamW's decay, on matrices only."""
-    max_grad_norm: float = 1.0
-    """Gradients are scaled down to this norm."""
-    save_every: int = 100
+    """How the learning rate decays after the warm-up."""
+    warmup: float = bounded(0.05, ge=0, le=1)
+    """Fraction of the steps over which the learning rate rises."""
+    weight_decay: float = bounded(0.0, ge=0)
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: float = bounded(1.0, gt=0)
+    """Gradients are clipped to this norm."""
+    save_every: int = bounded(100, ge=1)
     """Steps between checkpoints."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_within(self, "learning_rate weight_decay", 0)
-        check_within(self, "max_grad_norm save_every", 0, above=True)
-        check_within(self, "warmup", 0, 1)
-
     @property
-    def peak_rate(self) -> float:
+    def peak_learning_rate(self) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
         return 3e-4 if self.lora else 1e-5
@@ -135,16 +132,12 @@ class StageConfig(SharedConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(StageConfig):
-    epochs: float = 1
+    epochs: float = bounded(1, gt=0)
     """Passes over the training data; may be a fraction."""
-    batch_size: int = 16
+    batch_size: int = bounded(16, ge=1)
     """Demonstrations or comparisons in an optimiser step, over all ranks."""
-    eval_size: int = 2000
-    """Most rows that are scored from each held-out split."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_within(self, "epochs batch_size eval_size", 0, above=True)
+    eval_size: int = bounded(2000, ge=1)
+    """Maximum rows to evaluate from each held-out split."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,171 +154,151 @@ class RewardConfig(SupervisedConfig):
 class DPOConfig(SupervisedConfig):
     """Direct preference optimisation on comparisons."""
 
-    learning_rate: float | None = None
-    """Peak rate of AdamW. Default: 1e-4 with LoRA, less for wide models; 1e-6 without."""
-    beta: float = 0.1
-    """Multiplies the log-ratio to the reference. Higher keeps the policy nearer to it."""
-    eval_replies: int = 64
+    learning_rate: float | None = bounded(None, ge=0)
+    """Peak learning rate of AdamW. Default: 1e-4 with LoRA, less for wide models; 1e-6 without."""
+    beta: float = bounded(0.1, gt=0)
+    """Multiplies the log-ratio to the reference. A higher value keeps the policy nearer to it."""
+    eval_replies: int = bounded(64, ge=0)
     """Held-out prompts that the policy and the reference answer at the end."""
-    max_new_tokens: int | None = None
-    """Most tokens in those replies. Default: as in PPO."""
-    temperature: float = 1.0
-    """Of those replies."""
+    max_new_tokens: int | None = bounded(None, ge=1)
+    """Maximum tokens in those replies. Default: as in PPO."""
+    temperature: float = bounded(1.0, gt=0)
+    """Sampling temperature of those replies."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_within(self, "beta max_new_tokens temperature", 0, above=True)
-        check_within(self, "eval_replies", 0)
-
-    def rate_at(self, width: int, chat: bool) -> float:
-        """The learning rate for a model of this hidden size."""
+    def learning_rate_for(self, hidden_size: int, chat: bool) -> float:
         if self.learning_rate is not None:
             return self.learning_rate
-        return min(1e-4, 0.08 / width) if self.lora else 1e-6
+        return min(1e-4, 0.08 / hidden_size) if self.lora else 1e-6
 
     def reply_tokens(self, max_length: int) -> int:
-        """A short max_length suits training, and must not fail the verdict after it."""
-        return min(self.max_new_tokens or FEWEST_NEW_TOKENS, max_length // 2)
+        """`max_new_tokens`, lowered to fit: a short max_length suits training, and must not fail the evaluation."""
+        return min(self.max_new_tokens or MIN_NEW_TOKENS, max_length // 2)
 
 
 @dataclass(frozen=True)
-class KL:
-    """The cost of leaving the reference."""
+class KL(Validated):
+    """The KL penalty, which keeps the policy near the reference."""
 
-    coefficient: float = 0.05
-    """Reward lost for each nat."""
-    target: float | None = None
-    """Nats a reply. If set, the coefficient adapts to hold the KL there."""
+    coefficient: float = bounded(0.05, ge=0)
+    """Reward lost for each nat of KL."""
+    target: float | None = bounded(None, gt=0)
+    """KL in nats per reply. If set, the coefficient adapts to hold the KL there."""
 
     def __post_init__(self) -> None:
-        check_types(self)
-        check_within(self, "coefficient", 0)
-        check_within(self, "target", 0, above=True)
+        super().__post_init__()
         if self.target and not self.coefficient:
             raise UserError("kl.target adapts kl.coefficient by multiplying it, so the coefficient must be above 0.")
 
 
 @dataclass(frozen=True)
-class Guard:
-    """When a policy is checked on validation prompts, and what counts as unhealthy beside its first check."""
+class Guard(Validated):
+    """When the policy is evaluated on validation prompts, and how far it may change from its first evaluation."""
 
-    every: int = 10
-    """Most iterations between checks. A policy that moves fast is checked sooner."""
-    replies: int = 64
-    """Replies in a check."""
-    patience: int = 5
+    every: int = bounded(10, ge=1)
+    """Maximum iterations between evaluations. A policy that moves fast is evaluated sooner."""
+    replies: int = bounded(64, ge=8)
+    """Replies sampled in each evaluation."""
+    patience: int = bounded(5, ge=0)
     """Iterations that a policy may stay unhealthy before the run stops."""
-    max_kl: float | None = None
-    """Nats a reply. Default: the start's plus 15, or plus 0.6 a token, or twice kl.target, whichever is most."""
-    max_length_change: float = 3.0
-    """Times that the mean length may grow or shrink."""
-    max_unfinished: float = 0.4
-    """Rise in the share of replies that do not stop in time."""
-    max_repetition: float = 0.1
-    """Rise in the share of a reply's token triples that it has used before."""
-    max_empty: float = 0.2
-    """Rise in the share of empty replies."""
-    min_diversity: float = 0.6
-    """Share of the diversity (distinct token pairs over all replies) that must remain."""
+    max_kl: float | None = bounded(None, gt=0)
+    """In nats per reply. Default: the largest of the start's KL + 15, that KL + 0.6 per token, and 2 x kl.target."""
+    max_length_change: float = bounded(3.0, ge=1)
+    """Factor by which the mean length may grow or shrink."""
+    max_unfinished: float = bounded(0.4, ge=0, le=1)
+    """Allowed rise in the fraction of replies that are cut off at max_new_tokens."""
+    max_repetition: float = bounded(0.1, ge=0, le=1)
+    """Allowed rise in the fraction of a reply's trigrams that are repeats."""
+    max_empty: float = bounded(0.2, ge=0, le=1)
+    """Allowed rise in the fraction of empty replies."""
+    min_diversity: float = bounded(0.6, ge=0, le=1)
+    """Fraction of the start's diversity (distinct bigrams over all replies) that must remain."""
     heed_judge: bool = True
     """Whether it is unhealthy for the judge's score to fall while the reward rises."""
-    max_disagreement: float = 3.0
-    """Times that the disagreement within an ensemble may grow, once it is over half of the reward's gain."""
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        check_within(self, "every max_length_change max_disagreement", 1)
-        check_within(self, "replies", 8)
-        check_within(self, "patience", 0)
-        check_within(self, "max_kl", 0, above=True)
-        check_within(self, "max_unfinished max_repetition max_empty min_diversity", 0, 1)
-
-
-def out_of_patience(iteration: int, ill_since: int | None, patience: int) -> bool:
-    return ill_since is not None and iteration - ill_since >= patience
-
-
-def estimator_name(critic: str, estimator: str | None) -> str:
-    return estimator or ("rloo" if critic == "none" else "gae")
+    max_disagreement: float = bounded(3.0, ge=1)
+    """Factor by which an ensemble's disagreement may grow, once it is over half of the gain in reward."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(StageConfig):
     """Proximal policy optimisation against rewards."""
 
-    learning_rate: float | None = None
-    """Peak rate of AdamW. Default: 3e-4 for chat, 1e-3 for raw text, less for wide models; 1e-5 without LoRA."""
-    warmup: float = 0.0
-    """Share of the steps over which the rate rises."""
-    iterations: int = 100
+    learning_rate: float | None = bounded(None, ge=0)
+    """Peak learning rate. Default: 3e-4 for chat and 1e-3 for raw text, less for wide models; 1e-5 without LoRA."""
+    warmup: float = bounded(0.0, ge=0, le=1)
+    """Fraction of the steps over which the learning rate rises."""
+    iterations: int = bounded(100, ge=1)
     """Rollouts to sample and learn from."""
-    prompts_per_iteration: int = 8
+    prompts_per_iteration: int = bounded(8, ge=1)
     """Prompts in a rollout, over all ranks."""
-    samples_per_prompt: int = 4
+    samples_per_prompt: int = bounded(4, ge=1)
     """Replies sampled for each prompt."""
-    max_new_tokens: int | None = None
-    """Most tokens in a reply. Default: half as many again as the longer answers in SFT's data, and at least 128."""
-    temperature: float = 1.0
-    """Divides the logits of sampler, policy and reference alike."""
+    max_new_tokens: int | None = bounded(None, ge=1)
+    """Maximum tokens in a reply. Default: 1.5 times the 95th percentile of SFT's answers, and at least 128."""
+    temperature: float = bounded(1.0, gt=0)
+    """Divides the logits of the sampler, the policy and the reference."""
     kl: KL = KL()
-    unfinished_penalty: float | None = None
-    """Reward lost by a reply that does not stop in time. Default: 1 for chat prompts and 0 for raw text."""
-    epochs: int = 1
+    unfinished_penalty: float | None = bounded(None, ge=0)
+    """Reward lost by a reply that is cut off at max_new_tokens. Default: 1 for chat prompts and 0 for raw text."""
+    epochs: int = bounded(1, ge=1)
     """Passes over each rollout."""
-    minibatches: int = 1
-    """Optimiser steps in each pass."""
-    clip: float = 0.2
-    """How far the probability ratio may move before its gradient stops."""
-    value_clip: float = 0.2
-    """The same for values, in units of reward."""
-    gamma: float = 1.0
-    """Discount for each token."""
-    gae_lambda: float = 0.95
-    """1 takes advantages from whole returns; less leans on the critic."""
+    minibatches: int = bounded(1, ge=1)
+    """Optimiser steps in each epoch."""
+    clip: float = bounded(0.2, gt=0)
+    """The probability ratio is clipped to between 1 - clip and 1 + clip."""
+    value_clip: float = bounded(0.2, gt=0)
+    """The critic's values are clipped to within this of their old values, in units of reward."""
+    gamma: float = bounded(1.0, ge=0, le=1)
+    """Discount per token."""
+    gae_lambda: float = bounded(0.95, ge=0, le=1)
+    """GAE's lambda. 1 uses Monte Carlo returns; less relies more on the critic."""
     sibling_baseline: bool = True
     """Subtract a leave-one-out baseline: the mean advantage in the prompt's other replies."""
     critic: Literal["separate", "head", "none"] = "head"
-    """separate trains a second model; head, a small head on a frozen model's states; none, nothing."""
+    """separate trains a second model. head trains a small value head on a frozen model's hidden states."""
     estimator: Literal["gae", "rloo", "grpo"] | None = None
     """How advantages are estimated. Default: gae with a critic, and rloo without."""
-    critic_learning_rate: float | None = None
-    """Default: the policy's rate for separate, and 1e-3 for head."""
-    critic_warmup: int = 0
+    critic_learning_rate: float | None = bounded(None, ge=0)
+    """Default: the policy's learning rate for separate, and 1e-3 for head."""
+    critic_warmup: int = bounded(0, ge=0)
     """Iterations at the start in which only the critic learns."""
-    pretrain_weight: float = 0.1
+    pretrain_weight: float = bounded(0.1, ge=0)
     """Weight of the language-modelling loss on pretrain_data; 0 only measures it."""
-    pretrain_batch_size: int = 8
-    """Rows of pretrain_data in an optimiser step, over all ranks. A long text is a row for each max_length."""
+    pretrain_batch_size: int = bounded(8, ge=1)
+    """Rows of pretrain_data in an optimiser step, over all ranks. A long text is split into rows of max_length."""
     guard: Guard | None = Guard()
-    """Keeps the best healthy checkpoint and stops a collapse; null keeps the last, whatever it is like."""
+    """Keeps the best healthy checkpoint and stops a collapse; null keeps the last checkpoint."""
     require_useful_reward: bool = True
-    """Refuse to start if a reward model trained here cannot be told from chance."""
-    eval_size: int = 128
-    """Most held-out prompts that the verdict is measured on."""
-    save_every: int = 10
+    """Refuse to start if a reward model trained here is no better than chance."""
+    eval_size: int = bounded(128, ge=1)
+    """Maximum held-out prompts in the final evaluation."""
+    save_every: int = bounded(10, ge=1)
     """Iterations between checkpoints."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_within(self, "iterations prompts_per_iteration samples_per_prompt max_new_tokens epochs eval_size", 1)
-        check_within(self, "minibatches", 1, self.prompts_per_iteration * self.samples_per_prompt)
-        check_within(self, "temperature clip value_clip", 0, above=True)
-        check_within(self, "unfinished_penalty critic_learning_rate critic_warmup pretrain_weight", 0)
-        check_within(self, "pretrain_batch_size", 1)
-        check_within(self, "gamma gae_lambda", 0, 1)
+        if self.minibatches > (replies := self.prompts_per_iteration * self.samples_per_prompt):
+            raise UserError(f"minibatches must be at most the {replies} replies of a rollout, not {self.minibatches}.")
 
-    def rate_at(self, width: int, chat: bool) -> float:
-        """The learning rate for a model of this hidden size. A step of Adam moves a wider layer's output further."""
+    def learning_rate_for(self, hidden_size: int, chat: bool) -> float:
+        """The default falls with width, because an Adam step moves a wider layer's output further."""
         if self.lora and self.learning_rate is None:
-            return min(3e-4 if chat else 1e-3, 0.8 / width)  # at 1e-3, one step can double a chat reply's length
-        return self.peak_rate
+            return min(3e-4 if chat else 1e-3, 0.8 / hidden_size)  # at 1e-3, one step can double a chat reply's length
+        return self.peak_learning_rate
 
     @property
     def reply_limit(self) -> int:
         """`max_new_tokens`, which a trainer sets from the data if it is None."""
-        return self.max_new_tokens or FEWEST_NEW_TOKENS
+        return self.max_new_tokens or MIN_NEW_TOKENS
 
     @property
     def warmup_iterations(self) -> int:
-        """The critic's warm-up, cut so that even the shortest run trains the policy."""
+        """The critic's warm-up, shortened so that even the shortest run trains the policy."""
         return 0 if self.critic == "none" else min(self.critic_warmup, self.iterations - 1)
+
+
+def out_of_patience(iteration: int, unhealthy_since: int | None, patience: int) -> bool:
+    return unhealthy_since is not None and iteration - unhealthy_since >= patience
+
+
+def estimator_name(critic: str, estimator: str | None) -> str:
+    return estimator or ("rloo" if critic == "none" else "gae")

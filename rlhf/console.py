@@ -21,7 +21,7 @@ def say(message: str, style: str | None = None) -> None:
 
 
 @cache
-def tell_once(message: str) -> None:
+def say_once(message: str) -> None:
     """Once a command; from Python, once a process."""
     say(message, "dim")
 

@@ -10,10 +10,7 @@ from typing import Any
 from rlhf.config import SharedConfig
 from rlhf.data.read import read_comparisons
 from rlhf.data.splits import Keys, Seen, past_common_openings
-from rlhf.earlier import UNDER_WAY, finish_moving, set_aside, under_way
-from rlhf.engine.changes import HARMLESS, changes
-from rlhf.engine.machine import Machine
-from rlhf.engine.stage import Stage
+from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.evaluation.methods import Methods
 from rlhf.models.folders import identity, resolve
@@ -21,12 +18,15 @@ from rlhf.models.lineage import seen_by
 from rlhf.models.tokenizers import encoder_for
 from rlhf.recipe.sections import OWN_REWARD, RUN_WIDE, Recipe, Section, later_than
 from rlhf.report.page import write_report
+from rlhf.rewards.checks import check_kinds
 from rlhf.rewards.config import Reward
 from rlhf.rewards.sources import RewardLike, term_of
-from rlhf.stored import EARLIER, METHODS, POLICIES, REPORT, StoredStage, check_replaceable, folders_of
+from rlhf.runs.archive import UNDER_WAY, finish_moving, set_aside, under_way
+from rlhf.runs.fingerprint import HARMLESS, changes
+from rlhf.runs.folder import EARLIER, METHODS, POLICIES, REPORT, StageFolder, check_replaceable, folders_of
+from rlhf.runs.writer import Stage
 from rlhf.trainers.base import Result, Trainer
 from rlhf.trainers.dpo import DPOTrainer
-from rlhf.trainers.fitness import check_kinds
 from rlhf.trainers.ppo import PPOTrainer
 from rlhf.trainers.reward import RewardTrainer
 from rlhf.trainers.sft import SFTTrainer
@@ -41,41 +41,41 @@ def run_recipe(
 
     `redo_from` first sets aside that stage and the later ones. So does `extend`, whose stage goes on from its end.
     """
-    machine, stages = Machine(), recipe.named(only) if only else list(recipe.stages)
+    dist, stages = DistributedContext(), recipe.named(only) if only else list(recipe.stages)
     for flag, stage in (("--from", redo_from), ("--extend", extend)):
         if stage and stage not in stages:
             raise UserError(f"{flag} {stage} names a stage that this command does not run: {', '.join(stages)}.")
     command = f"--from {redo_from}" if redo_from else f"--extend {extend}" if extend else None
-    machine.once(lambda: _check_owned(recipe, machine))
-    machine.once(lambda: finish_moving(recipe.output))
-    recipe = machine.once(recipe.dated)
-    going_on = command and machine.once(
+    dist.on_main_process(lambda: _check_owned(recipe, dist))
+    dist.on_main_process(lambda: finish_moving(recipe.output))
+    recipe = dist.on_main_process(recipe.dated)
+    going_on = command and dist.on_main_process(
         lambda: _aside_of(recipe, command) or (extend and _is_extension(recipe, extend))
     )
-    trainers = _checked_trainers(recipe, stages, machine) if going_on or not command else {}
-    unchanged = machine.once(lambda: bool(going_on) and all(map(_is_unchanged, trainers.values())))
+    trainers = _checked_trainers(recipe, stages, dist) if going_on or not command else {}
+    unchanged = dist.on_main_process(lambda: bool(going_on) and all(map(_is_unchanged, trainers.values())))
     if first := None if unchanged else redo_from or extend:
-        trainers = _checked_trainers(recipe, stages, machine, [first] * bool(redo_from) + later_than(first))
+        trainers = _checked_trainers(recipe, stages, dist, [first] * bool(redo_from) + later_than(first))
         for stage in recipe.named(first) if extend else []:
             trainers[stage].check_extends(trainers[stage].stage)
     methods = _methods(recipe, recipe.compare, trainers[stages[-1]]) if recipe.compare and not only else None
     if first:
-        machine.once(lambda: _set_aside(recipe, first, machine, str(command)))
-    results, aside = {}, machine.once(lambda: _aside_of(recipe, command))
+        dist.on_main_process(lambda: _set_aside(recipe, first, dist, str(command)))
+    results, aside = {}, dist.on_main_process(lambda: _aside_of(recipe, command))
     for stage in stages:
         source = aside / stage if aside and recipe.stages[stage].kind == extend else None
         results[stage] = trainers.pop(stage).train(source)
         gc.collect()  # the stage's models, before the next one loads its own
-    with machine.entangled():
-        machine.once(lambda: _conclude(recipe, methods, stages))
+    with dist.exit_on_local_error():
+        dist.on_main_process(lambda: _conclude(recipe, methods, stages))
     return results
 
 
-def _check_owned(recipe: Recipe, machine: Machine) -> None:
+def _check_owned(recipe: Recipe, dist: DistributedContext) -> None:
     for name in (REPORT, METHODS):
         check_replaceable(recipe.output / name)
     for name, section in recipe.stages.items():
-        Stage(section.kind, recipe.output / name, machine).check_owned()
+        Stage(section.kind, recipe.output / name, dist).check_owned()
 
 
 def _is_unchanged(trainer: Trainer) -> bool:
@@ -89,7 +89,7 @@ def _aside_of(recipe: Recipe, command: str | None) -> Path | None:
 
 
 def _is_extension(recipe: Recipe, stage: str) -> bool:
-    return "extends" in StoredStage(recipe.output / stage).begun_with()
+    return "extends" in StageFolder(recipe.output / stage).begun_with()
 
 
 def _conclude(recipe: Recipe, methods: Methods | None, stages: Collection[str]) -> None:
@@ -103,7 +103,7 @@ def _conclude(recipe: Recipe, methods: Methods | None, stages: Collection[str]) 
 
 
 def _checked_trainers(
-    recipe: Recipe, stages: Sequence[str], machine: Machine, afresh: Collection[str] = ()
+    recipe: Recipe, stages: Sequence[str], dist: DistributedContext, afresh: Collection[str] = ()
 ) -> dict[str, Trainer]:
     """The stages of the kinds in `afresh` are about to be set aside, so nothing of theirs counts."""
     judged: dict[Keys, int] = {}
@@ -111,15 +111,13 @@ def _checked_trainers(
         keys = list(map(TRAINERS[section.kind].keys, _rows(section, section.eval_data)))
         judged.update(zip(keys, past_common_openings(keys), strict=True))
     kept = [name for name, section in recipe.stages.items() if section.kind not in afresh]
-    stored = machine.once(lambda: {name: StoredStage(recipe.output / name).begun_with() for name in kept})
+    stored = dist.on_main_process(lambda: {name: StageFolder(recipe.output / name).begun_with() for name in kept})
     commits = {name: commit for each in stored.values() for name, commit in each.get("commits", {}).items()}
     trainers: dict[str, Trainer] = {}
     for stage in stages:
         for needed in recipe.needs(stage):
             if needed not in stages:
-                _check_finished(
-                    recipe, Stage(recipe.stages[needed].kind, recipe.output / needed, machine), stage, judged
-                )
+                _check_finished(recipe, Stage(recipe.stages[needed].kind, recipe.output / needed, dist), stage, judged)
         options = {
             "judged": {key for keys in judged for key in keys},
             "seen": _seen_before(recipe, stage, trainers),
@@ -227,12 +225,10 @@ def _earlier_prompts(recipe: Recipe) -> list[Any]:
     return rows
 
 
-def _set_aside(recipe: Recipe, first: str, machine: Machine, command: str) -> None:
+def _set_aside(recipe: Recipe, first: str, dist: DistributedContext, command: str) -> None:
     sections = filter(None, [*recipe.stages.values(), recipe.compare])
     named = [recipe.model, *(name for each in sections for name in (each.model, each.reference, *each.scorers) if name)]
     stages = [
-        Stage(kind, folder, machine)
-        for kind in (first, *later_than(first))
-        for folder in folders_of(recipe.output, kind)
+        Stage(kind, folder, dist) for kind in (first, *later_than(first)) for folder in folders_of(recipe.output, kind)
     ]
     set_aside(recipe.output, stages, list(map(resolve, named)), command)

@@ -49,10 +49,10 @@ def encoder(name):
     return Encoder(words, 1 << 14)
 
 
-def marked(encoder, passage):
+def marked(encoder, sequence):
     """A passage's text, with «...» around the tokens that get loss."""
-    loss, text = set((passage.read + 1).tolist()), []
-    for at, token in enumerate(passage.ids.tolist()):
+    loss, text = set((sequence.output_positions + 1).tolist()), []
+    for at, token in enumerate(sequence.ids.tolist()):
         if not text or (at in loss) != (at - 1 in loss):
             text.append([])
         text[-1].append(token)

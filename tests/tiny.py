@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from rlhf.config import SharedConfig
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.policy import Policy
 from rlhf.models.tokenizers import load_encoder
 
@@ -84,7 +84,7 @@ def save_model(folder, kind="llama", *, head="CausalLM", words=None, seed=0, edi
 
 def policy(folder, **settings):
     config, name = SharedConfig(**{"precision": "fp32", **settings}), str(folder)
-    return Policy(name, load_encoder(name, 256), Machine(config.precision), config, train=True)
+    return Policy(name, load_encoder(name, 256), DistributedContext(config.precision), config, train=True)
 
 
 def plain_model(folder):
@@ -94,32 +94,34 @@ def plain_model(folder):
     return kind.from_pretrained(folder).eval()
 
 
-def plain_log_probs(model, passage, temperature=1.0):
+def plain_log_probs(model, sequence, temperature=1.0):
     """One passage alone, with no packing, padding or chunks: its tokens' log-probabilities and entropies."""
-    ids = torch.tensor(passage.ids).long()
-    everything = (model(input_ids=ids[None]).logits[0, passage.read] / temperature).log_softmax(-1)
-    return everything[range(len(everything)), ids[passage.read + 1]], -(everything.exp() * everything).sum(-1)
+    ids = torch.tensor(sequence.ids).long()
+    everything = (model(input_ids=ids[None]).logits[0, sequence.output_positions] / temperature).log_softmax(-1)
+    return everything[range(len(everything)), ids[sequence.output_positions + 1]], -(everything.exp() * everything).sum(
+        -1
+    )
 
 
 def user(text):
     return [{"role": "user", "content": text}]
 
 
-def phrase(luck, low=1, high=6, words=WORDS[2:]):
-    return " ".join(luck.choices(words, k=luck.randint(low, high)))
+def phrase(rng, low=1, high=6, words=WORDS[2:]):
+    return " ".join(rng.choices(words, k=rng.randint(low, high)))
 
 
 def questions(count, seed=0):
-    luck = random.Random(seed)
-    return [{"question": f"{phrase(luck)} {n}", "answer": phrase(luck, 1, 12)} for n in range(count)]
+    rng = random.Random(seed)
+    return [{"question": f"{phrase(rng)} {n}", "answer": phrase(rng, 1, 12)} for n in range(count)]
 
 
 def pairs(count, seed=0, noise=0.0):
     """The reply that ends in "good" wins, except for a share `noise` of the votes."""
-    luck, rows = random.Random(seed), []
+    rng, rows = random.Random(seed), []
     for n in range(count):
-        sides = [f"{phrase(luck)} good", f"{phrase(luck)} bad"][:: -1 if luck.random() < noise else 1]
-        rows.append({"prompt": user(f"{phrase(luck)} {n}"), "replies": [{"text": s} for s in sides], "ranks": [1, 2]})
+        sides = [f"{phrase(rng)} good", f"{phrase(rng)} bad"][:: -1 if rng.random() < noise else 1]
+        rows.append({"prompt": user(f"{phrase(rng)} {n}"), "replies": [{"text": s} for s in sides], "ranks": [1, 2]})
     return rows
 
 

@@ -65,13 +65,13 @@ def commands(pairs, folder):
 
 
 def preparing(count, folder):
-    luck, words = (
+    rng, words = (
         random.Random(0),
         Path(__file__).parents[2].joinpath("data/helpdesk/answers.jsonl").read_text().split(),
     )
     with (path := folder / f"{count}.jsonl").open("w") as file:
         for number in range(count):
-            question, answer = (" ".join(luck.choices(words, k=size)) for size in (12, 40))
+            question, answer = (" ".join(rng.choices(words, k=size)) for size in (12, 40))
             print(json.dumps({"question": f"{question} {number}?", "answer": answer}), file=file)
     for state in ("cold", "cached"):
         timed(f"preparing {count:,} rows, {state}", "-c", PREPARE, path, HF_ASSETS_CACHE=str(folder))

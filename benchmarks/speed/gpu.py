@@ -50,9 +50,9 @@ def save_model(shape, folder, mean_length, device):
 
 def row(name, shape, prompts, length, variants):
     """Prompts of about `length` tokens, and replies of up to that many."""
-    luck, device = random.Random(0), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    sizes = [luck.randint(length * 3 // 4, length * 5 // 4) for _ in range(prompts)]
-    texts = (" ".join(f"w{luck.randrange(3, shape['vocab_size'] - 2)}" for _ in range(size)) for size in sizes)
+    rng, device = random.Random(0), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    sizes = [rng.randint(length * 3 // 4, length * 5 // 4) for _ in range(prompts)]
+    texts = (" ".join(f"w{rng.randrange(3, shape['vocab_size'] - 2)}" for _ in range(size)) for size in sizes)
     data = [{"prompt": [{"role": "user", "content": text}]} for text in texts]
     with TemporaryDirectory() as folder:
         save_model(shape, folder, length, device)

@@ -15,8 +15,8 @@ import rlhf
 from benchmarks.speed import peer
 from benchmarks.speed.work import Work
 from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import Stream
-from rlhf.evaluation.held_out import Examiner
+from rlhf.evaluation.evaluator import Evaluator
+from rlhf.rollout.sampler import Stream
 
 PEER_BATCH, PLANNED = 32, 3200  # episodes in an iteration, and over which the learning rate falls: as in our defaults
 
@@ -54,11 +54,11 @@ class Curve:
         if task.every:
             config = self.trainer.config
             sampling = config.seed, config.max_new_tokens, config.temperature
-            self.examiner = Examiner(self._load(task.model), self.trainer.terms, None, *sampling)
+            self.examiner = Evaluator(self._load(task.model), self.trainer.terms, None, *sampling)
             self._look(self.examiner.reference)
 
     def _load(self, name):
-        return Policy(str(name), self.trainer.encoder, self.trainer.machine, self.trainer.config, train=False)
+        return Policy(str(name), self.trainer.encoder, self.trainer.dist, self.trainer.config, train=False)
 
     def _look(self, policy):
         prompts = [*self.trainer.splits.test, *self.trainer.splits.validation][: self.task.held_out]
@@ -86,7 +86,7 @@ class Curve:
 def ours(task, folder):
     curve, trainer = Curve(task, folder), _trainer(task, folder / "run", seed=task.seed, **task.settings)
     episodes = trainer.config.prompts_per_iteration * trainer.config.samples_per_prompt
-    assert trainer.roles and all(term.model.scorer for term in trainer.terms)  # loaded before the clock starts
+    assert trainer.roles and all(term.model.classifier for term in trainer.terms)  # loaded before the clock starts
     curve.start()
     while trainer.update(trainer.rollout()) and curve.goes_on(episodes, trainer.save):
         pass

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory, mkdtemp
 import torch
 
 from benchmarks.speed.work import flops, save_reward_model
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS = {"ppo": ROOT / "build" / "trl-ppo"}  # the others are installed
@@ -21,9 +21,9 @@ PEERS = {"ppo": ROOT / "build" / "trl-ppo"}  # the others are installed
 
 def ceiling(precision):
     """FLOP/s of the best of several large products."""
-    machine, times = Machine(precision), []
-    size = 2048 if machine.device.type == "cpu" else 8192
-    matrix = torch.randn(size, size, device=machine.device).to(machine.dtype)
+    dist, times = DistributedContext(precision), []
+    size = 2048 if dist.device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=dist.device).to(dist.dtype)
     for _ in range(8):
         start = time.perf_counter()
         (matrix @ matrix.t())[0, 0].item()

@@ -9,9 +9,9 @@ import rlhf
 from benchmarks.speed.work import RANK, RATE
 from rlhf.data.records import PromptRow
 from rlhf.data.tally import Tally
-from rlhf.evaluation.config import ReplyConfig
-from rlhf.evaluation.lineup import Lineup
-from rlhf.stored import StoredStage
+from rlhf.rollout.config import ReplyConfig
+from rlhf.rollout.policies import PolicySet
+from rlhf.runs.folder import StageFolder
 
 
 def _shared(work):
@@ -20,7 +20,7 @@ def _shared(work):
 
 
 def _rounds(work, folder):
-    rows = StoredStage(folder / "run").rows("metrics.jsonl")
+    rows = StageFolder(folder / "run").rows("metrics.jsonl")
     return [np.reshape([row[key] for row in rows], (-1, work.steps)).sum(1).tolist() for key in ("seconds", "tokens")]
 
 
@@ -71,12 +71,12 @@ def sft(work, folder):
 
 def sample(work, folder):
     """What `rlhf sample` does once its model has loaded."""
-    lineup = Lineup([work.model], ReplyConfig(max_new_tokens=work.max_new_tokens))
-    policy, seconds, tokens = lineup.load(0, chat=True), [], []
-    for luck in range(work.rounds):
+    policies = PolicySet([work.model], ReplyConfig(max_new_tokens=work.max_new_tokens))
+    policy, seconds, tokens = policies.load(0, chat=True), [], []
+    for rng in range(work.rounds):
         start = time.perf_counter()
-        _, (ids,) = lineup.fitting([PromptRow(row["prompt"]) for row in work.data], Tally())
-        drawn = lineup.draw(0, policy, ids, work.samples, luck)
+        _, (ids,) = policies.fitting([PromptRow(row["prompt"]) for row in work.data], Tally())
+        drawn = policies.draw(0, policy, ids, work.samples, rng)
         seconds.append(time.perf_counter() - start)
-        tokens.append(sum(len(each.passage.ids) for each in drawn))
+        tokens.append(sum(len(each.sequence.ids) for each in drawn))
     return seconds, tokens

@@ -12,7 +12,7 @@ from rlhf.data.messages import answered
 from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
 from rlhf.data.splits import split_key
 from rlhf.data.write import to_json
-from rlhf.engine.layout import pack
+from rlhf.engine.packing import pack
 from rlhf.models.folders import quietly
 from rlhf.models.quantized import import_safely
 from rlhf.models.tokenizers import load_encoder

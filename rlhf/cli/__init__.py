@@ -41,9 +41,9 @@ def main(arguments: list[str] | None = None) -> int:
     if name in ("-h", "--help"):
         print(usage())
         return 0
-    from rlhf.console import printable, tell_once
+    from rlhf.console import printable, say_once
 
-    tell_once.cache_clear()
+    say_once.cache_clear()
     try:
         if name not in COMMANDS:
             raise UserError(f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}.")

@@ -15,7 +15,7 @@ from rlhf.cli.parser import add_precision, add_settings, command_parser, setting
 from rlhf.config import SharedConfig
 from rlhf.console import printable, say, working
 from rlhf.errors import UserError
-from rlhf.evaluation.config import ReplyConfig
+from rlhf.rollout.config import ReplyConfig
 
 GREEDY = 1e-4
 CUT_OFF = " [cut off]"
@@ -31,12 +31,12 @@ def main(name: str, arguments: list[str]) -> None:
     options.temperature = GREEDY if options.temperature == 0 else options.temperature
     config = settings_from(options, ReplyConfig)
 
-    from rlhf.evaluation.chat import Conversation
-    from rlhf.evaluation.lineup import Lineup
+    from rlhf.rollout.chat import Conversation
+    from rlhf.rollout.policies import PolicySet
 
     with working("loading"):
-        lineup = Lineup(options.models, config, options.chat, SharedConfig(precision=options.precision))
-        sides = [Conversation(lineup, number) for number in range(len(lineup.names))]
+        policies = PolicySet(options.models, config, options.chat, SharedConfig(precision=options.precision))
+        sides = [Conversation(policies, number) for number in range(len(policies.names))]
     say("/reset begins a new conversation, Ctrl-C stops a reply, and /quit or Ctrl-D ends.", "dim")
     screen = Console(markup=False, emoji=False, highlight=False)
     for line in _lines():

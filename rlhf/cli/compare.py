@@ -21,7 +21,8 @@ from rlhf.console import say, show
 from rlhf.data.records import Comparison
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.errors import UserError
-from rlhf.evaluation.config import CompareConfig, JudgeConfig
+from rlhf.evaluation.config import CompareConfig
+from rlhf.rewards.config import JudgeConfig
 
 JUDGE_HELP = (
     "A reward model, classifier or language model, by Hub name or folder; a function, as FILE.py:NAME; "

@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Collection
-from dataclasses import MISSING, asdict, fields
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,12 +11,12 @@ from jsonargparse import ArgumentParser
 
 from rlhf.cli import COMMANDS
 from rlhf.config import Precision
+from rlhf.data.io.text_or_file import text_or_file
 from rlhf.data.source import DataSource
-from rlhf.data.text_or_file import text_or_file
 from rlhf.data.write import check_not_read, check_writable
 from rlhf.errors import UserError
-from rlhf.evaluation.config import ReplyConfig, ScoreConfig, names_function
-from rlhf.rewards.config import Reward
+from rlhf.rewards.config import Reward, ScoreConfig, spelled_out
+from rlhf.rollout.config import ReplyConfig
 
 READING = ("name", "split", "data_dir", "encoding", "sheet", "prompt", "skip_malformed")
 
@@ -36,7 +36,7 @@ def add_settings(
     parser: Parser, settings: Any, only: Collection[str] | None = None, prefix: str = "", **more_help: str
 ) -> None:
     """A flag for each optional field of a dataclass. Lists are words after the flag, and text stays as typed."""
-    documented = (docstring_parser.parse(kind.__doc__).params for kind in settings.__mro__)
+    documented = (docstring_parser.parse_from_object(kind).params for kind in settings.__mro__ if is_dataclass(kind))
     helps = {param.arg_name: param.description for params in documented for param in params}
     for field in fields(settings):
         if field.default is MISSING or (only is not None and field.name not in only):
@@ -91,7 +91,7 @@ def rewards_from(options: Any) -> list[Reward]:
         raise UserError("--reward-combine is for an ensemble: repeat --reward, or leave it out.")
     if len(names) > 1:
         return [Reward(ensemble=names, **settings)]
-    return [Reward(**{"function" if names_function(name) else "model": name}, **settings) for name in names]
+    return [Reward(**spelled_out(name) | settings) for name in names]
 
 
 def output_from(options: Any, source: DataSource) -> Path:

@@ -26,7 +26,7 @@ def main(name: str, arguments: list[str]) -> None:
     if options.rows < 1:
         raise UserError("--rows must be at least 1.")
     recipe = load_recipe(options.recipe, overrides).dated()
-    from rlhf.previewing import preview
+    from rlhf.preview import preview
 
     screen, failures = Console(markup=False, emoji=False, highlight=False, soft_wrap=True), []
     for stage in (stage for stage, section in recipe.stages.items() if stage == section.kind):

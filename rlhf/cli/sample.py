@@ -20,8 +20,8 @@ from rlhf.console import say
 from rlhf.data.tally import Tally
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.errors import UserError
-from rlhf.evaluation.config import SampleConfig
 from rlhf.labeling.label_studio import config_path, write_tasks
+from rlhf.rollout.config import SampleConfig
 
 
 def main(name: str, arguments: list[str]) -> None:

@@ -13,7 +13,7 @@ from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.errors import UserError
-from rlhf.evaluation.config import ScoreConfig
+from rlhf.rewards.config import ScoreConfig
 
 SHOWN_CHARACTERS = 100
 
@@ -41,8 +41,8 @@ def main(name: str, arguments: list[str]) -> None:
     measuring = holds_votes(source) and not (options.scores_only or output)
 
     from rlhf.evaluation import scoring
-    from rlhf.evaluation.lineup import short_names
     from rlhf.rewards.model import RewardModel
+    from rlhf.rollout.policies import short_names
 
     reading = {key: value for key, value in asdict(config).items() if key != "weight"}
     model = RewardModel(options.model, config=SharedConfig(precision=options.precision), **reading)
@@ -78,7 +78,7 @@ def _listed(row: Any, scores: list[float]) -> list[str]:
 
 
 def _in_words(figures: dict[str, Any]) -> str:
-    from rlhf.evaluation.results import accuracy_in_words
+    from rlhf.runs.results import accuracy_in_words
 
     lines = accuracy_in_words(figures, "pairs")
     if held_out := figures.get("held_out"):

@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.sections import CONFIGS, Recipe
-from rlhf.stored import REPORT
+from rlhf.runs.folder import REPORT
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:

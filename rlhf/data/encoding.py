@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlhf.config import FEWEST_NEW_TOKENS
+from rlhf.config import MIN_NEW_TOKENS
 from rlhf.data.parsing import ReplyParser
 from rlhf.data.records import Demonstration, Message, Prompt, Reply, replies_of
 from rlhf.data.template import BREAK, ChatTemplate
@@ -19,15 +19,15 @@ SPELLED = "with the name of a special token, which is read as text"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Passage:
+class TokenSequence:
     """Tokens, and the positions at which a model's output is read. Position p predicts `ids[p + 1]`."""
 
     ids: np.ndarray
-    read: np.ndarray
+    output_positions: np.ndarray
     segments: np.ndarray | None = None  # an encoder's token types
 
     @classmethod
-    def of_reply(cls, prompt: list[int], reply: list[int]) -> "Passage":
+    def of_completion(cls, prompt: list[int], reply: list[int]) -> "TokenSequence":
         """Read where each of the reply's tokens is predicted."""
         ids = np.array(prompt + reply, dtype=np.int32)
         return cls(ids, np.arange(len(prompt) - 1, len(ids) - 1, dtype=np.int32))
@@ -35,11 +35,11 @@ class Passage:
     @property
     def inputs(self) -> np.ndarray:
         """The tokens that a decoder must see: what follows the last position read cannot change it."""
-        return self.ids[: self.read[-1] + 1]
+        return self.ids[: self.output_positions[-1] + 1]
 
     @property
     def targets(self) -> np.ndarray:
-        return self.ids[self.read + 1]
+        return self.ids[self.output_positions + 1]
 
 
 class EncodedPrompt(NamedTuple):
@@ -123,7 +123,7 @@ class Encoder:
         ids = self.prompt_ids(newest_turns(prompt, lambda turns: len(self.prompt_ids(turns)) <= room))
         return (ids if len(ids) <= room else None), True
 
-    def demonstration(self, row: Demonstration) -> tuple[list[Passage], bool]:
+    def demonstration(self, row: Demonstration) -> tuple[list[TokenSequence], bool]:
         """Passages that read the assistant's tokens, none if no such token fits; and whether any text was lost."""
         if not row.prompt:
             return self._document(row.reply, row.cut_off), False
@@ -134,49 +134,53 @@ class Encoder:
             prompt = newest_turns(prompt, lambda turns: len(self.turn(turns, reply).ids) <= self.max_length)
             last = self.turn(prompt, reply)
         turns = [] if isinstance(prompt, str) else self._earlier_turns(prompt)
-        passages = []
-        for passage in _merged([*turns, last]):
+        sequences = []
+        for sequence in _merged([*turns, last]):
             # A cut reply gets no end token: that would teach the model to stop in mid-sentence.
-            read = passage.read[passage.read < self.max_length - 1]
+            read = sequence.output_positions[sequence.output_positions < self.max_length - 1]
             if len(read):
-                passages.append(Passage(passage.ids[: self.max_length], read))
-        return passages, shortened
+                sequences.append(TokenSequence(sequence.ids[: self.max_length], read))
+        return sequences, shortened
 
-    def alternatives(self, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[Passage], bool]:
+    def alternatives(self, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[TokenSequence], bool]:
         """A passage for each reply after one prompt, or none if that leaves no room; and whether any text was lost."""
-        passages = [self.turn(prompt, reply) for reply in replies]
-        if all(len(passage.ids) <= self.max_length for passage in passages):
-            return passages, False
-        wanted = min(max(len(passage.read) for passage in passages), self.max_length * 3 // 4)
+        sequences = [self.turn(prompt, reply) for reply in replies]
+        if all(len(sequence.ids) <= self.max_length for sequence in sequences):
+            return sequences, False
+        wanted = min(max(len(sequence.output_positions) for sequence in sequences), self.max_length * 3 // 4)
         ids, _ = self.fit_prompt(prompt, wanted)
         if ids is None and not isinstance(prompt, str):
             ids, _ = self.fit_prompt(newest_turns(prompt, lambda turns: False), 1)
         if ids is None:
             return [], True
         opening = self.prompt_ids(prompt)  # of which a reply that reasons may keep only a part
-        starts = [ids[: len(ids) - max(len(opening) - int(each.read[0]) - 1, 0)] for each in passages]
-        cut = (each.targets[: self.max_length - len(ids)].tolist() for each in passages)
-        return list(map(Passage.of_reply, starts, cut)), True
+        starts = [ids[: len(ids) - max(len(opening) - int(each.output_positions[0]) - 1, 0)] for each in sequences]
+        cut = (each.targets[: self.max_length - len(ids)].tolist() for each in sequences)
+        return list(map(TokenSequence.of_completion, starts, cut)), True
 
     def reply_limit(self, rows: Iterable[Any]) -> int:
         """A `max_new_tokens` within which replies like those of the first demonstrations or comparisons can end."""
         replies = ((row.prompt, each) for row in islice(rows, MEASURED_ROWS) if row.prompt for each in replies_of(row))
-        lengths = [len(self.turn(prompt, reply).read) for prompt, reply in replies] or [0]
-        return max(FEWEST_NEW_TOKENS, min(int(1.5 * np.percentile(lengths, 95)), self.max_length * 3 // 4))
+        lengths = [len(self.turn(prompt, reply).output_positions) for prompt, reply in replies] or [0]
+        return max(MIN_NEW_TOKENS, min(int(1.5 * np.percentile(lengths, 95)), self.max_length * 3 // 4))
 
-    def _earlier_turns(self, prompt: list[Message]) -> list[Passage]:
+    def _earlier_turns(self, prompt: list[Message]) -> list[TokenSequence]:
         return [self.turn(prompt[:at], Reply.of(prompt[at])) for at in _imitated(prompt)]
 
-    def turn(self, prompt: Prompt, reply: Reply) -> Passage:
+    def turn(self, prompt: Prompt, reply: Reply) -> TokenSequence:
         """The prompt's ids as a rollout has them, then the reply through its end token, unless it was cut off."""
         if isinstance(prompt, str):
             ids, whole = self.prompt_ids(prompt), self.start_ids + self.text_tokens(prompt + reply.text)
             rest = whole[len(ids) :] if whole[: len(ids)] == ids else self.text_tokens(reply.text)
-            return Passage.of_reply(ids, rest if reply.cut_off and rest else [*rest, self.tokenizer.eos_token_id])
+            return TokenSequence.of_completion(
+                ids, rest if reply.cut_off and rest else [*rest, self.tokenizer.eos_token_id]
+            )
         opening, target, _ = self.template.turn(self.lifted(prompt), self.parser.lifted(reply))
         ids, whole = self.tokens(opening), self.tokens(opening + target)
         # Tokens can merge across the join, where the sampler has no choice but to begin a new one.
-        return Passage.of_reply(ids, whole[len(ids) :] if whole[: len(ids)] == ids else self._continuing(target))
+        return TokenSequence.of_completion(
+            ids, whole[len(ids) :] if whole[: len(ids)] == ids else self._continuing(target)
+        )
 
     def lifted(self, prompt: list[Message]) -> list[Message]:
         lift = self.parser.lifted
@@ -198,11 +202,11 @@ class Encoder:
         if any(map(self.parser.spelled.search, texts)):
             yield SPELLED
 
-    def _document(self, text: str, cut_off: bool) -> list[Passage]:
+    def _document(self, text: str, cut_off: bool) -> list[TokenSequence]:
         """Plain text in windows that overlap by one token, so that every token is predicted once."""
         ids = self.prompt_ids("") + self.text_tokens(text) + [self.tokenizer.eos_token_id] * (not cut_off)
         starts = range(0, len(ids) - 1, self.max_length - 1)
-        return [Passage.of_reply(ids[at : at + 1], ids[at + 1 : at + self.max_length]) for at in starts]
+        return [TokenSequence.of_completion(ids[at : at + 1], ids[at + 1 : at + self.max_length]) for at in starts]
 
 
 def _imitated(prompt: list[Message]) -> list[int]:
@@ -211,13 +215,13 @@ def _imitated(prompt: list[Message]) -> list[int]:
     return [at for at in answers if prompt[at]["role"] == "assistant" and prompt[at].get("weight", 1)]
 
 
-def _merged(turns: list[Passage]) -> list[Passage]:
+def _merged(turns: list[TokenSequence]) -> list[TokenSequence]:
     """Join each turn to the next where that continues it. Templates that rewrite past turns keep them apart."""
-    passages = turns[:1]
+    sequences = turns[:1]
     for turn in turns[1:]:
-        before = passages[-1]
+        before = sequences[-1]
         if np.array_equal(turn.ids[: len(before.ids)], before.ids):
-            passages[-1] = Passage(turn.ids, np.concatenate([before.read, turn.read]))
+            sequences[-1] = TokenSequence(turn.ids, np.concatenate([before.output_positions, turn.output_positions]))
         else:
-            passages.append(turn)
-    return passages
+            sequences.append(turn)
+    return sequences

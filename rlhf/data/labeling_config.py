@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from rlhf.data.textfile import reading
+from rlhf.data.io.textfile import reading
 from rlhf.errors import UserError
 
 SHOWS_TEXT = ("text", "hypertext", "paragraphs", "markdown", "chat", "header")

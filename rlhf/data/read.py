@@ -16,12 +16,12 @@ from rlhf.data.formats.base import Absent, Outcome, voted_on
 from rlhf.data.formats.record import Record, candidates
 from rlhf.data.messages import answered, check_prompt, prompt_key, row_tools, with_tools
 from rlhf.data.records import Candidates, Comparison, Demonstration, Message, Prompt, PromptRow
+from rlhf.data.reward_columns import NO_COLUMNS, RewardColumns
 from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, shown
 from rlhf.data.rows import IN_MEMORY, Data, as_source, files, reject
 from rlhf.data.rows import rows as all_rows
 from rlhf.data.source import NO_FEEDBACK, DataSource, has_file_type, listed
 from rlhf.data.tally import Tally
-from rlhf.data.wanted import NO_COLUMNS, Wanted
 from rlhf.errors import UserError
 
 __all__ = [
@@ -92,7 +92,12 @@ def read_prompts(data: Data, tally: Tally | None = None, *, chat: bool = True) -
 
 
 def read_prompt_rows(
-    data: Data, tally: Tally | None = None, *, chat: bool = True, wanted: Wanted = NO_COLUMNS, check: Check = None
+    data: Data,
+    tally: Tally | None = None,
+    *,
+    chat: bool = True,
+    wanted: RewardColumns = NO_COLUMNS,
+    check: Check = None,
 ) -> Iterator[PromptRow]:
     """The same prompts, each with the columns that are wanted."""
     if _is_bare(data):
@@ -260,7 +265,7 @@ def _candidates(source: DataSource, row: Row) -> Iterator[Candidates]:
 
 
 def _prompts(
-    wanted: Wanted, check: Check, sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally
+    wanted: RewardColumns, check: Check, sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally
 ) -> Iterator[PromptRow]:
     def checked(row: Row) -> Row:
         """A reward function must not take #N/A for the reference answer."""

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from rlhf.data.hub import hub_rows, parquet_rows
-from rlhf.data.jsonfile import as_row, json_rows, jsonl_rows
+from rlhf.data.io.hub import hub_rows, parquet_rows
+from rlhf.data.io.jsonfile import as_row, json_rows, jsonl_rows
+from rlhf.data.io.spreadsheet import csv_header, csv_rows
+from rlhf.data.io.textfile import lines
 from rlhf.data.row import Malformed, Parsed, Row, Unusable, label
 from rlhf.data.source import FILE_TYPES, DataSource, flag, is_hub_name, listed, source_from
-from rlhf.data.spreadsheet import csv_header, csv_rows
 from rlhf.data.tally import Tally
-from rlhf.data.textfile import lines
 from rlhf.errors import UserError
 
 # A path, a DataSource or a dict of its keys, a list of paths, or rows in memory: dicts or a datasets.Dataset.
@@ -99,7 +99,7 @@ def _parse(path: str, source: DataSource, tally: Tally) -> Iterator[Parsed]:
         case ".csv" | ".tsv":
             return csv_rows(path, source)
         case ".xlsx" | ".xlsm":
-            from rlhf.data.workbook import xlsx_rows  # openpyxl is slow to import
+            from rlhf.data.io.workbook import xlsx_rows  # openpyxl is slow to import
 
             return xlsx_rows(path, source, tally)
         case ".parquet":

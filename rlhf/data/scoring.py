@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from rlhf.data.encoding import Encoder, Passage, newest_turns
+from rlhf.data.encoding import Encoder, TokenSequence, newest_turns
 from rlhf.data.messages import answered, shown_turn
 from rlhf.data.records import Message, Prompt, Reply
 from rlhf.data.row import Malformed, Unusable
@@ -22,14 +22,14 @@ def check_scorable(encoder: Encoder, conversation: list[Message]) -> None:
             encoder.template.check(conversation)
 
 
-def data_passages(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[Passage], bool]:
-    """`scoring_passages` for replies from a file, whose reasoning or calls may be written as tags in their text."""
-    return scoring_passages(
+def data_sequences(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[TokenSequence], bool]:
+    """`scoring_sequences` for replies from a file, whose reasoning or calls may be written as tags in their text."""
+    return scoring_sequences(
         encoder, prompt, replies if isinstance(prompt, str) else [*map(encoder.parser.lifted, replies)]
     )
 
 
-def scoring_passages(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[Passage], bool]:
+def scoring_sequences(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[TokenSequence], bool]:
     """A passage for each reply's answer, read at its end; and whether any text was lost.
 
     The replies keep one prompt between them. It loses its oldest turns first, then the start of its last turn.
@@ -42,21 +42,21 @@ def scoring_passages(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply])
                 encoder.template.check(answered(prompt, reply))
         except (Malformed, Unusable):  # the policy's template took it, and a score is due
             prompt, replies = _flattened(prompt), [Reply(reply.shown) for reply in replies]
-    passages = [_passage(encoder, prompt, reply) for reply in replies]
-    if all(len(passage.ids) <= encoder.max_length for passage in passages):
-        return passages, False
+    sequences = [_sequence(encoder, prompt, reply) for reply in replies]
+    if all(len(sequence.ids) <= encoder.max_length for sequence in sequences):
+        return sequences, False
 
     def fits(prompt: Prompt, reply: Reply, limit: int = encoder.max_length) -> bool:
-        return len(_passage(encoder, prompt, reply).ids) <= limit
+        return len(_sequence(encoder, prompt, reply).ids) <= limit
 
-    longest = replies[int(np.argmax([len(passage.ids) for passage in passages]))]
+    longest = replies[int(np.argmax([len(sequence.ids) for sequence in sequences]))]
     if not isinstance(prompt, str):
         prompt = newest_turns(prompt, lambda turns: fits(turns, longest))
         if not fits(_ending(prompt, 0), NOTHING, encoder.max_length * 3 // 4):
             # Its system prompt, tools or calls leave too little room.
             asked = max((at for at, turn in enumerate(prompt) if turn["role"] == "user"), default=0)
             prompt = [{"role": "user", "content": "\n\n".join(map(shown_turn, prompt[asked:]))}]
-    frame = len(_passage(encoder, _ending(prompt, 0), NOTHING).ids)
+    frame = len(_sequence(encoder, _ending(prompt, 0), NOTHING).ids)
     if frame >= encoder.max_length:
         raise UserError(f"the chat template and system prompt alone take {frame} tokens; raise max_length.")
     floor = frame + (encoder.max_length - frame) // 4
@@ -68,7 +68,7 @@ def scoring_passages(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply])
         text = reply.shown
         return reply if fits(short, reply) else Reply(text[: _most(len(text), lambda n: fits(short, Reply(text[:n])))])
 
-    return [_passage(encoder, short, opening(reply)) for reply in replies], True
+    return [_sequence(encoder, short, opening(reply)) for reply in replies], True
 
 
 def _most(size: int, fits: Callable[[int], bool]) -> int:
@@ -98,7 +98,7 @@ def _flattened(prompt: list[Message]) -> list[Message]:
     return turns
 
 
-def _passage(encoder: Encoder, prompt: Prompt, reply: Reply) -> Passage:
+def _sequence(encoder: Encoder, prompt: Prompt, reply: Reply) -> TokenSequence:
     tokenizer, as_text = encoder.tokenizer, {"split_special_tokens": True, "verbose": False}
     if isinstance(prompt, str):
         encoded = tokenizer(prompt + reply.shown, **as_text)
@@ -114,4 +114,4 @@ def _passage(encoder: Encoder, prompt: Prompt, reply: Reply) -> Passage:
     # template of a reward model trained here stops at the reply's last token; raw text may still get an end token.
     decoder = bool(tokenizer.chat_template) and not tokenizer.cls_token
     ended = decoder and len(ids) > 1 and ids[-1] == tokenizer.eos_token_id
-    return Passage(ids, np.array([len(ids) - 1 - ended], dtype=np.int32), segments)
+    return TokenSequence(ids, np.array([len(ids) - 1 - ended], dtype=np.int32), segments)

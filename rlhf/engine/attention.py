@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from rlhf.engine.layout import Layout
+from rlhf.engine.packing import PackedRow
 
 NAME = "rlhf_packed"
 # Queries attend in blocks, each over only the keys that it can see. Small blocks waste less; large ones launch less.
@@ -83,7 +83,7 @@ def bias_of(visible: Tensor, dtype: torch.dtype) -> Tensor:
 class TreeAttention:
     """Attention over a layout: each token sees its ancestors."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: PackedRow, device: torch.device) -> None:
         self.products = device.type == "cpu"  # there, plain products beat sdpa, by 3x in the backward pass
         self.block = CPU_BLOCK if self.products else GPU_BLOCK
         starts = range(0, len(layout.ids), self.block)

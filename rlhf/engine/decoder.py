@@ -10,27 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.engine.cache import Cache
-from rlhf.engine.graphs import replayed
+from rlhf.engine.cuda.graphs import replayed
+from rlhf.engine.kv_cache import KVCache
 from rlhf.engine.logprobs import LN_2
 from rlhf.engine.policy import Policy
 
 
-class Pace(NamedTuple):
+class DecodeSchedule(NamedTuple):
     stretch: int  # steps between looks
     growth: int  # reply tokens that are allocated at a time
     retire_at: float  # the share of live rows at which the finished ones leave
 
 
 # A CPU pays for every row and every cached token. A GPU pays for every look and every new shape.
-CPU_PACE, GPU_PACE = Pace(1, 32, 1.0), Pace(16, 256, 0.5)
+CPU_SCHEDULE, GPU_SCHEDULE = DecodeSchedule(1, 32, 1.0), DecodeSchedule(16, 256, 0.5)
 
 
-def pace_on(device: torch.device) -> Pace:
-    return CPU_PACE if device.type == "cpu" else GPU_PACE
+def schedule_for(device: torch.device) -> DecodeSchedule:
+    return CPU_SCHEDULE if device.type == "cpu" else GPU_SCHEDULE
 
 
-class Draws:
+class TokenSampler:
     """Turns uniform numbers [B, T] into tokens, by the inverse of the distribution function."""
 
     def __init__(self, uniforms: np.ndarray, device: torch.device, temperature: float) -> None:
@@ -58,9 +58,9 @@ class Draws:
 class Decoder:
     """`hidden` [B, E] is the state at each row's last prompt token, from which its first token is drawn."""
 
-    def __init__(self, policy: Policy, cache: Cache, hidden: Tensor, draws: Draws) -> None:
+    def __init__(self, policy: Policy, cache: KVCache, hidden: Tensor, draws: TokenSampler) -> None:
         self.policy, self.cache, self.draws, self.hidden = policy, cache, draws, hidden
-        self.vocabulary, self.stop_ids = policy.vocabulary(draws.temperature), policy.tensor(policy.stop_ids)
+        self.lm_head, self.stop_ids = policy.lm_head(draws.temperature), policy.tensor(policy.stop_ids)
         self.rows = policy.tensor(range(len(hidden)))
         self.tokens, self.finished = torch.zeros_like(self.rows), torch.zeros_like(self.rows, dtype=torch.bool)
         self._draw()
@@ -71,24 +71,24 @@ class Decoder:
         self._draw()
 
     def _draw(self) -> None:
-        self.tokens.copy_(self.draws.draw(self.vocabulary.raw(self.hidden), self.rows, self.cache.step + 1))
+        self.tokens.copy_(self.draws.draw(self.lm_head.raw(self.hidden), self.rows, self.cache.step + 1))
         self.finished |= (self.tokens[:, None] == self.stop_ids).any(1)
 
-    def run(self, pace: Pace, on_draw: Callable[[Tensor], None] | None) -> None:
+    def run(self, schedule: DecodeSchedule, on_token: Callable[[Tensor], None] | None) -> None:
         fed, last, step = 0, self.draws.steps - 1, None
         while True:
-            if on_draw:
-                on_draw(self.tokens)
+            if on_token:
+                on_token(self.tokens)
             live = (~self.finished).nonzero()[:, 0]
             if fed == last or not len(live):
                 return
-            count = min(1 if on_draw else pace.stretch, last - fed)
-            if len(live) < len(self.rows) and len(live) <= pace.retire_at * len(self.rows):
+            count = min(1 if on_token else schedule.stretch, last - fed)
+            if len(live) < len(self.rows) and len(live) <= schedule.retire_at * len(self.rows):
                 step = None
                 self._retire(live)
             if fed + count > self.cache.room:
                 step = None
-                self.cache.grow(min(self.cache.room + max(pace.growth, count), last))
+                self.cache.grow(min(self.cache.room + max(schedule.growth, count), last))
             for _ in range(count):
                 if step:
                     step()
@@ -104,9 +104,9 @@ class Decoder:
 
     def _first_step(self) -> Callable[[], None]:
         """Take a step in new shapes, and return what takes the following ones."""
-        if self.policy.replays:
+        if self.policy.cuda_graphs:
             replay = replayed(self.step, [self.cache.step, self.tokens, self.finished], self.hidden)
-            self.policy.replays = replay is not None
+            self.policy.cuda_graphs = replay is not None
             return replay or self.step
         self.step()
         return self.step

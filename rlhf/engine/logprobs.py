@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from rlhf.engine.shortcuts import agrees
+from rlhf.engine.self_check import matches_plain
 
 CPU_CHUNK, GPU_CHUNK = 256, 1024  # rows in one product
 CPU_ROWS = 8  # whose softmax stays in a CPU's cache
@@ -17,7 +17,7 @@ SMALL, HUGE = 2.0**-10, 2.0**14
 LN_2 = math.log(2)
 
 
-class LogitRule(NamedTuple):
+class LogitTransform(NamedTuple):
     """logits = softcap * tanh(head(hidden * inner_scale) * scale / softcap), or without the tanh."""
 
     inner_scale: float = 1.0
@@ -25,7 +25,7 @@ class LogitRule(NamedTuple):
     softcap: float | None = None
 
     @classmethod
-    def measured(cls, core: Any, ids: Tensor) -> "LogitRule":
+    def measured(cls, core: Any, ids: Tensor) -> "LogitTransform":
         """From what the model makes of a small and of a huge output of its head. No config names these alike."""
         seen = []
 
@@ -44,11 +44,11 @@ class LogitRule(NamedTuple):
         )
 
 
-class Vocabulary:
+class LMHead:
     """A model's output layer at a temperature. The sampler and the trainers both get their logits here."""
 
-    def __init__(self, head: Any, dtype: torch.dtype, temperature: float, rule: LogitRule | None = None) -> None:
-        self.head, self.temperature, self.rule = head, temperature, rule or LogitRule()
+    def __init__(self, head: Any, dtype: torch.dtype, temperature: float, rule: LogitTransform | None = None) -> None:
+        self.head, self.temperature, self.rule = head, temperature, rule or LogitTransform()
         self.weight = head.weight.to(dtype)  # [V, E]
         self.centre = self.weight.detach()[:: len(self.weight) // 256 + 1].mean(0)
         # Whether the logits are one product with that weight. A bias or an adapter needs the layer's own forward pass.
@@ -146,5 +146,5 @@ def compiled_softmax(device: torch.device, dtype: torch.dtype, size: int) -> Cal
         probabilities = raw.clone()
         return [*softmax(probabilities, torch.arange(9, device=device), 0.7), probabilities]
 
-    works = agrees(lambda: results(fused), results(softmax_), dtype, "Log-probabilities are not fused")
+    works = matches_plain(lambda: results(fused), results(softmax_), dtype, "Log-probabilities are not fused")
     return fused if works else softmax_

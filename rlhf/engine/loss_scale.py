@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.sharding import is_sharded
 
 GROWTH_INTERVAL = 200  # steps without an overflow, after which the scale doubles
@@ -23,7 +23,9 @@ class LossScale:
     scale: float = 2.0**16
     good_steps: int = 0
 
-    def backward[T](self, passes: Callable[[float], T], parameters: Sequence[nn.Parameter], machine: Machine) -> T:
+    def backward[T](
+        self, passes: Callable[[float], T], parameters: Sequence[nn.Parameter], dist: DistributedContext
+    ) -> T:
         """`passes(scale)` leaves a step's gradients multiplied by `scale`. This leaves the true ones.
 
         Every rank must call it alike, and all keep the same scale.
@@ -33,7 +35,7 @@ class LossScale:
             result = passes(scale)
             all_gradients: list[Any] = [p.grad for p in parameters if p.grad is not None]
             gradients = [each.to_local() if is_sharded(each) else each for each in all_gradients]
-            if not machine.most(not nn.utils.get_total_norm(gradients).isfinite()):
+            if not dist.all_reduce_max(not nn.utils.get_total_norm(gradients).isfinite()):
                 break
             if scale <= 1:  # the scale is not the cause, and the optimiser will skip this step
                 return result

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.config import StageConfig
+from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.loss_scale import LossScale
-from rlhf.engine.machine import Machine
 from rlhf.engine.sharding import gathered, is_sharded, placed_like
 from rlhf.errors import UserError
 
@@ -19,7 +19,7 @@ MAX_SKIPPED = 10  # steps in a row
 
 
 @dataclass(frozen=True)
-class Part:
+class ParameterGroup:
     """Weights that share a rate, a schedule and a clipping norm."""
 
     named: Mapping[str, nn.Parameter]
@@ -44,8 +44,8 @@ def rate_factor(step: int, steps: int, config: StageConfig) -> float:
 class Optimizer:
     """Losses must already be divided by the whole step's count over all ranks, since gradients are only added up."""
 
-    def __init__(self, machine: Machine, config: StageConfig, parts: Mapping[str, Part]) -> None:
-        self.machine, self.config, self.parts = machine, config, parts
+    def __init__(self, dist: DistributedContext, config: StageConfig, parts: Mapping[str, ParameterGroup]) -> None:
+        self.dist, self.config, self.parts = dist, config, parts
         self.named = {f"{role}.{name}": each for role, part in parts.items() for name, each in part.named.items()}
         self.parameters = list(self.named.values())
         self.adam = torch.optim.AdamW(
@@ -103,14 +103,14 @@ class Optimizer:
                 size = 0
             buckets[-1].append(parameter.grad)
             size += parameter.numel()
-        for bucket in buckets if self.machine.ranks > 1 else []:
-            sums = self.machine.total(torch.cat([gradient.flatten() for gradient in bucket]))
+        for bucket in buckets if self.dist.world_size > 1 else []:
+            sums = self.dist.all_reduce(torch.cat([gradient.flatten() for gradient in bucket]))
             for gradient, total in zip(bucket, sums.split([gradient.numel() for gradient in bucket]), strict=True):
                 gradient.copy_(total.view_as(gradient))
 
     def state(self) -> dict[str, Tensor]:
         """The trained weights and all that their next step depends on. Every rank must ask, and the first gets it."""
-        keeps, tensors = self.machine.rank == 0, {"counts": torch.tensor([self.skipped, *self.taken.values()])}
+        keeps, tensors = self.dist.rank == 0, {"counts": torch.tensor([self.skipped, *self.taken.values()])}
         for key, parameter in self.named.items():
             for name, value in {"weight": parameter, **self.adam.state.get(parameter, {})}.items():
                 if keeps or is_sharded(value):

@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.source import listed
-from rlhf.engine.admission import Admission
-from rlhf.engine.logprobs import LogitRule, Vocabulary, picked
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
+from rlhf.engine.fast_paths import FastPathCheck
+from rlhf.engine.logprobs import LMHead, LogitTransform, picked
 from rlhf.engine.network import Network
 from rlhf.models.folders import read_json
 from rlhf.models.loading import load_policy
@@ -26,14 +26,14 @@ FLOOR = -100.0  # some models give unused tokens a logit of minus infinity
 
 
 class Policy(Network):
-    def __init__(self, name: str, encoder: Encoder, machine: Machine, config: SharedConfig, *, train: bool) -> None:
+    def __init__(
+        self, name: str, encoder: Encoder, dist: DistributedContext, config: SharedConfig, *, train: bool
+    ) -> None:
         end_id, *other_ends = encoder.end_ids if config.chat else [encoder.tokenizer.eos_token_id]
-        self.logit_rule: LogitRule | None = None  # with which its logits are computed in chunks
+        self.logit_transform: LogitTransform | None = None  # with which its logits are computed in chunks
         self.sampler: str | None = None  # chosen at its first sample
-        super().__init__(
-            lambda where: load_policy(name, where, config if train else None, end_id), machine, config, train
-        )
-        self.encoder, self.replays = encoder, config.cuda_graphs and machine.device.type == "cuda"
+        super().__init__(lambda where: load_policy(name, where, config if train else None, end_id), dist, config, train)
+        self.encoder, self.cuda_graphs = encoder, config.cuda_graphs and dist.device.type == "cuda"
         declared = read_json(name, "generation_config.json").get("eos_token_id")
         declared = listed(declared or self.core.generation_config.eos_token_id)
         stops = [end_id, encoder.tokenizer.eos_token_id, *declared, *other_ends]
@@ -41,85 +41,91 @@ class Policy(Network):
         # A checkpoint's own top-k or repetition penalty would sample from another distribution than the one trained.
         self.core.generation_config = GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=end_id)
 
-    def vocabulary(self, temperature: float) -> Vocabulary:
-        return Vocabulary(self.core.get_output_embeddings(), self.machine.dtype, temperature, self.logit_rule)
+    def lm_head(self, temperature: float) -> LMHead:
+        return LMHead(self.core.get_output_embeddings(), self.dist.dtype, temperature, self.logit_transform)
 
-    def log_probs(self, passages: Sequence[Passage], temperature: float = 1.0, *, states: bool = False) -> Tensor:
+    def log_probs(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, states: bool = False
+    ) -> Tensor:
         """[N, 2]: the log-probability of each token read, and the entropy there. `states` appends E hidden columns."""
-        targets = self.tensor(np.concatenate([passage.targets for passage in passages]))
+        targets = self.tensor(np.concatenate([sequence.targets for sequence in sequences]))
         if self.chunks_logits:
-            hidden = self.hidden(passages)
-            columns = self.vocabulary(temperature).log_probs(hidden, targets)
+            hidden = self.hidden(sequences)
+            columns = self.lm_head(temperature).log_probs(hidden, targets)
         else:
-            columns = picked(self.logits(passages, temperature), targets)
-            hidden = self.hidden(passages) if states else columns
+            columns = picked(self.logits(sequences, temperature), targets)
+            hidden = self.hidden(sequences) if states else columns
         return torch.cat([columns, hidden.float()], 1) if states else columns
 
-    def outputs(self, passages: Sequence[Passage]) -> Tensor:
-        return self.log_probs(passages)
+    def outputs(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        return self.log_probs(sequences)
 
-    def logits(self, passages: Sequence[Passage], temperature: float) -> Tensor:
+    def logits(self, sequences: Sequence[TokenSequence], temperature: float) -> Tensor:
         """[N, V], all at once."""
         if self.chunks_logits:
-            return self.vocabulary(temperature).logits(self.hidden(passages))
-        return self.through(partial(self.core, use_cache=False), lambda out: out.logits, passages).float() / temperature
+            return self.lm_head(temperature).logits(self.hidden(sequences))
+        return (
+            self.forward(partial(self.core, use_cache=False), lambda out: out.logits, sequences).float() / temperature
+        )
 
-    def log_probs_of(self, passages: Sequence[Passage], temperature: float = 1.0, states: bool = False) -> list[Tensor]:
+    def log_probs_of(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, states: bool = False
+    ) -> list[Tensor]:
         """`log_probs` for each of any number of passages, without gradients."""
-        return self.each(lambda batch: self.log_probs(batch, temperature, states=states), passages)
+        return self.map_sequences(lambda batch: self.log_probs(batch, temperature, states=states), sequences)
 
-    def likelihoods(self, passages: Sequence[Passage]) -> Tensor:
+    def sequence_log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """[B]: the log-probability of each passage's reply."""
-        parts = self.log_probs(passages)[:, 0].split([len(passage.read) for passage in passages])
+        parts = self.log_probs(sequences)[:, 0].split([len(sequence.output_positions) for sequence in sequences])
         return torch.stack([part.sum() for part in parts])
 
-    def likelihoods_of(self, passages: Sequence[Passage], temperature: float = 1.0) -> list[float]:
+    def sequence_log_probs_of(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[float]:
         """The same for any number of passages, without gradients."""
-        sums = [rows[:, 0].sum() for rows in self.log_probs_of(passages, temperature)]
+        sums = [rows[:, 0].sum() for rows in self.log_probs_of(sequences, temperature)]
         return torch.stack(sums).tolist() if sums else []
 
     @property
     def chunks_logits(self) -> bool:
-        return self.logit_rule is not None
+        return self.logit_transform is not None
 
     def bears_rounding(self) -> bool:
         """Whether its next-token distribution stays put when its embeddings move by one rounding."""
 
         def nudge(_: Any, inputs: Any, output: Tensor) -> Tensor:
             signs = torch.arange(output.shape[-1], device=output.device) % 2 * 2 - 1
-            return (output.float() * (1 + signs * torch.finfo(self.machine.dtype).eps)).to(output.dtype)
+            return (output.float() * (1 + signs * torch.finfo(self.dist.dtype).eps)).to(output.dtype)
 
-        self._measure_logit_rule()
+        self._measure_logit_transform()
         before = self.probe(partial(self.logits, temperature=1.0)).log_softmax(1).clamp(min=FLOOR)
         with self.core.get_input_embeddings().register_forward_hook(nudge):
             after = self.probe(partial(self.logits, temperature=1.0)).log_softmax(1).clamp(min=FLOOR)
-        self.logit_rule = None  # until its own check
+        self.logit_transform = None  # until its own check
         kl = (before.exp() * (before - after)).sum(1).sort().values
         return bool(kl[len(kl) // 2] <= MOST_NOISE)
 
-    def evidence(self, passages: Sequence[Passage]) -> Tensor:
+    def evidence(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """Every token's log-probability, less their mean, beside which a wrong scale would look small."""
-        log_probs = self.logits(passages, 1.0).log_softmax(1).clamp(min=FLOOR)
+        log_probs = self.logits(sequences, 1.0).log_softmax(1).clamp(min=FLOOR)
         return log_probs - log_probs.mean(1, keepdim=True)
 
     def fast_paths(self) -> dict[str, bool]:
         return {"chunked logits": self.chunks_logits} | super().fast_paths()
 
-    def _measure_logit_rule(self) -> None:
+    def _measure_logit_transform(self) -> None:
         def measure() -> Tensor:
-            with self.machine.autocast():
-                self.logit_rule = LogitRule.measured(self.core, self.tensor(self.probe_ids()[2])[None])
+            with self.dist.autocast():
+                self.logit_transform = LogitTransform.measured(self.core, self.tensor(self.probe_ids()[2])[None])
             return torch.zeros(())
 
         if self.core.base_model is not self.core:
             self.without_gradients(measure)
 
-    def _admit_fast_paths(self) -> None:
-        admission = Admission(self)
-        self._measure_logit_rule()
-        self.logit_rule = self.logit_rule if admission.holds("chunked logits") else None
-        admission.try_packing()
-        admission.announce("policy")
+    def _enable_fast_paths(self) -> None:
+        check = FastPathCheck(self)
+        self._measure_logit_transform()
+        self.logit_transform = self.logit_transform if check.holds("chunked logits") else None
+        check.try_packing()
+        check.announce("policy")
 
     def save(self, folder: Path, **notes: Any) -> None:
         save_model(self.loaded, self.encoder.tokenizer, folder, **notes)

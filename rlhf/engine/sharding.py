@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 from rlhf.models.loading import decoder_layers
 
 
@@ -24,16 +24,16 @@ class _Root(nn.Module):
 
 
 class Shards:
-    def __init__(self, core: Any, machine: Machine) -> None:
+    def __init__(self, core: Any, dist: DistributedContext) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        self.core, self.machine = core, machine
+        self.core, self.dist = core, dist
         empty: dict = {id(p): nn.Parameter(torch.empty(0), requires_grad=False) for p in core.parameters()}
         configs = {id(module.config): module.config for module in core.modules() if hasattr(module, "config")}
-        self.twin = copy.deepcopy(core, empty | configs).to(machine.device)
-        mesh = init_device_mesh(machine.device.type, (machine.ranks,))
-        products = MixedPrecisionPolicy(param_dtype=machine.dtype, reduce_dtype=torch.float32)
+        self.twin = copy.deepcopy(core, empty | configs).to(dist.device)
+        mesh = init_device_mesh(dist.device.type, (dist.world_size,))
+        products = MixedPrecisionPolicy(param_dtype=dist.dtype, reduce_dtype=torch.float32)
         layers = decoder_layers(core, "sharding")
         for layer in layers:
             fully_shard(layer, mesh=mesh, mp_policy=products)
@@ -51,14 +51,14 @@ class Shards:
         return result
 
     @contextmanager
-    def whole(self, saving: bool) -> Iterator[Any]:
+    def unsharded(self, saving: bool) -> Iterator[Any]:
         """A plain copy of the model: on each device to run; or, to save, in fp32 on the first rank's CPU."""
         own: dict[str, Any] = dict(self.core.named_parameters())
         self.twin.generation_config = getattr(self.core, "generation_config", None)
         try:
             for name, parameter in self.twin.named_parameters():
                 shard = own[name].detach()
-                parameter.data = gathered(shard) if saving else shard.to(self.machine.dtype).full_tensor()
+                parameter.data = gathered(shard) if saving else shard.to(self.dist.dtype).full_tensor()
             yield self.twin
         finally:
             for parameter in self.twin.parameters():

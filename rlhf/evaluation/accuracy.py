@@ -27,10 +27,10 @@ class Pairs:
     weights: np.ndarray
 
     @classmethod
-    def of(cls, contests: Iterable[tuple[int, Sequence[str], Sequence[float], Sequence[Win]]]) -> "Pairs":
+    def of(cls, groups: Iterable[tuple[int, Sequence[str], Sequence[float], Sequence[Win]]]) -> "Pairs":
         """From each contest's prompt key, replies, scores and wins."""
         prompts, rows = [], []
-        for prompt, replies, scores, wins in contests:
+        for prompt, replies, scores, wins in groups:
             votes: dict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
             for winner, loser, weight, _ in wins:
                 votes[min(winner, loser), max(winner, loser)][winner > loser] += weight

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from rlhf.data.records import PromptRow
-from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.judges.base import scores_by
-from rlhf.rewards.term import Term
+from rlhf.rewards.scorer import Term
+from rlhf.rollout.sampler import Drawn
 
 
 def best_of(prompts: Sequence[PromptRow], drawn: Sequence[Sequence[Drawn]], terms: Sequence[Term]) -> list[int]:

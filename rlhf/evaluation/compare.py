@@ -17,21 +17,21 @@ from rlhf.data.splits import conversation_keys, past_common_openings, prefix_key
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.evaluation.compared import Compared, Standing, asking_in_words
-from rlhf.evaluation.config import CompareConfig, JudgeConfig
+from rlhf.evaluation.config import CompareConfig
 from rlhf.evaluation.entrants import Entrant, entrants_of
 from rlhf.evaluation.intervals import mean_interval
 from rlhf.evaluation.judges import JudgeLike, judge_of
 from rlhf.evaluation.judges.base import Judge, Verdict, scores_by
-from rlhf.evaluation.lineup import Lineup
-from rlhf.evaluation.traits import Measured, columns_of, means_of
-from rlhf.evaluation.wins import WinRate, win_rate
+from rlhf.evaluation.metrics import Measured, columns_of, means_of
+from rlhf.evaluation.win_rates import WinRate, win_rate
 from rlhf.models.folders import read_notes
 from rlhf.models.lineage import is_recorded, seen_by
 from rlhf.ratings.leaderboard import RatingConfig, rate
 from rlhf.ratings.votes import votes_in
-from rlhf.rewards.config import Reward
+from rlhf.rewards.config import JudgeConfig, Reward
+from rlhf.rewards.scorer import Term, probe, wanted_by
 from rlhf.rewards.sources import RewardLike, terms_of
-from rlhf.rewards.term import Term, probe, wanted_by
+from rlhf.rollout.policies import PolicySet
 
 RANKS = {1.0: FIRST, 0.5: TIE, 0.0: SECOND}
 
@@ -60,17 +60,17 @@ def compare(
     )
     if config.best_of and not rewards:
         raise UserError("best-of-n needs a reward to pick by: give --reward, or in Python `rewards`.")
-    lineup = Lineup(models, config, config.chat, running)
-    scoring = SharedConfig(precision=lineup.running.precision)
+    policies = PolicySet(models, config, config.chat, running)
+    scoring = SharedConfig(precision=policies.running.precision)
     asked = judge_of(judge, judge_config or JudgeConfig(), prompts, scoring)
     measures = _measures(rewards, config, scoring)
-    kept, ids = lineup.fitting(_held_out(prompts, lineup, asked, measures["reward"], config, tally), tally)
+    kept, ids = policies.fitting(_held_out(prompts, policies, asked, measures["reward"], config, tally), tally)
     asked.probe(kept[0])
     probe(measures["reward"], kept[0].prompt, kept[0].columns)
 
     samples = config.samples or 1
     asking = [row for row in kept for _ in range(samples)]
-    entrants = entrants_of(lineup, asking, ids, config.best_of, measures["reward"])
+    entrants = entrants_of(policies, asking, ids, config.best_of, measures["reward"])
     gc.collect()  # the policies, before the judge loads
     pairs = list(combinations(range(len(entrants)), 2))
     judged = dict(zip(pairs, asked.verdicts(asking, [each.parsed for each in entrants], pairs), strict=True))
@@ -87,8 +87,8 @@ def compare(
     ratings = rate(votes, RatingConfig(seed=config.seed, largest_group=True)).ratings if votes else []
     against = [each.name for each in entrants if set(asked.origins) & set(each.origins)]
     about = {"name": asked.name, "trained_against": against, **asked.account()}
-    sampling = {"samples": samples, "temperature": lineup.temperature, "max_new_tokens": lineup.max_new_tokens}
-    return Compared(standings, ratings, verdicts, about, sampling, tally, _unchecked(lineup, asked))
+    sampling = {"samples": samples, "temperature": policies.temperature, "max_new_tokens": policies.max_new_tokens}
+    return Compared(standings, ratings, verdicts, about, sampling, tally, _unchecked(policies, asked))
 
 
 def _measures(rewards: Sequence[RewardLike], config: CompareConfig, running: SharedConfig) -> dict[str, list[Term]]:
@@ -98,11 +98,11 @@ def _measures(rewards: Sequence[RewardLike], config: CompareConfig, running: Sha
 
 
 def _held_out(
-    data: Data, lineup: Lineup, judge: Judge, rewards: Sequence[Term], config: CompareConfig, tally: Tally
+    data: Data, policies: PolicySet, judge: Judge, rewards: Sequence[Term], config: CompareConfig, tally: Tally
 ) -> list[PromptRow]:
-    folders = [*lineup.folders, *judge.folders, *(model.name for term in rewards for model in term.models)]
+    folders = [*policies.folders, *judge.folders, *(model.name for term in rewards for model in term.models)]
     seen, wanted = seen_by(*folders * config.held_out), judge.wanted | wanted_by(rewards)
-    read = list(read_prompt_rows(data, tally, chat=lineup.chat, wanted=wanted, check=lineup.check))
+    read = list(read_prompt_rows(data, tally, chat=policies.chat, wanted=wanted, check=policies.check))
     rows: dict[Any, tuple[int, PromptRow]] = {}
     prefixes = [prefix_keys(row.prompt) for row in read]
     for row, own, key in zip(read, prefixes, past_common_openings(prefixes), strict=True):
@@ -117,8 +117,8 @@ def _held_out(
     return [row for _, row in sorted(rows.values(), key=lambda each: each[0])[: config.limit]]
 
 
-def _unchecked(lineup: Lineup, judge: Judge) -> list[str]:
-    models = [*zip(lineup.names, lineup.folders, strict=True), *((judge.name, folder) for folder in judge.folders)]
+def _unchecked(policies: PolicySet, judge: Judge) -> list[str]:
+    models = [*zip(policies.names, policies.folders, strict=True), *((judge.name, folder) for folder in judge.folders)]
     return list(dict.fromkeys(name for name, folder in models if read_notes(folder) and not is_recorded(folder)))
 
 

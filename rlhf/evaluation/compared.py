@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.data.records import Candidates, Comparison
 from rlhf.data.tally import Tally
-from rlhf.evaluation.wins import WinRate
+from rlhf.evaluation.win_rates import WinRate
 from rlhf.ratings.leaderboard import Rating
 
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rlhf.console import working
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
 from rlhf.data.records import Prompt, PromptRow, Reply
 from rlhf.engine.policy import Policy
-from rlhf.engine.sampler import Drawn, rescored
 from rlhf.evaluation.best_of import best_of, most_kl
-from rlhf.evaluation.lineup import Lineup
 from rlhf.evaluation.measuring import measured, reply_in
-from rlhf.evaluation.traits import Measured, with_traits
-from rlhf.rewards.term import Term, origins_of
+from rlhf.evaluation.metrics import Measured, with_traits
+from rlhf.rewards.scorer import Term, origins_of
+from rlhf.rollout.policies import PolicySet
+from rlhf.rollout.sampler import Drawn, rescored
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Entrant:
 
 
 def entrants_of(
-    lineup: Lineup,
+    policies: PolicySet,
     asking: Sequence[PromptRow],
     ids: Sequence[Sequence[list[int]]],
     count: int | None,
@@ -47,30 +47,30 @@ def entrants_of(
     that is named twice gives the same replies.
     """
     prompts, samples, entrants = [row.prompt for row in asking], len(asking) // len(ids[0]), []
-    first = lineup.load(0, chat := not isinstance(prompts[0], str))
+    first = policies.load(0, chat := not isinstance(prompts[0], str))
 
     def rows_of(name: str, drawn: Sequence[Drawn], same: bool, kl_at: float | None) -> list[Measured]:
-        passages = [
-            Passage.of_reply(ids[0][n // samples], each.passage.targets.tolist())
+        sequences = [
+            TokenSequence.of_completion(ids[0][n // samples], each.sequence.targets.tolist())
             if same
             else _retold(first, prompts[n], ids[0][n // samples], each)
             for n, each in enumerate(drawn)
         ]
-        with working(f"{name}: measuring the replies under {lineup.names[0]}"):
-            return with_traits(measured(prompts, drawn, first, passages, kl_at=kl_at, loss=True))
+        with working(f"{name}: measuring the replies under {policies.names[0]}"):
+            return with_traits(measured(prompts, drawn, first, sequences, kl_at=kl_at, loss=True))
 
-    for at, name in enumerate(lineup.names):
-        policy = lineup.load(at, chat) if at else first
-        drawn = lineup.draw(at, policy, ids[at], samples, lineup.first_twin(at))
-        drawn = rescored(policy, drawn, lineup.temperature) if at else drawn
+    for at, name in enumerate(policies.names):
+        policy = policies.load(at, chat) if at else first
+        drawn = policies.draw(at, policy, ids[at], samples, policies.first_twin(at))
+        drawn = rescored(policy, drawn, policies.temperature) if at else drawn
         del policy
         gc.collect()
-        same = lineup.encoders[at].tokenizer.get_vocab() == first.encoder.tokenizer.get_vocab()
-        rows = rows_of(name, drawn, same, lineup.temperature if same and at else None)
-        entrants.append(Entrant(name, rows, lineup.notes[at].get("rewards", [])))
+        same = policies.encoders[at].tokenizer.get_vocab() == first.encoder.tokenizer.get_vocab()
+        rows = rows_of(name, drawn, same, policies.temperature if same and at else None)
+        entrants.append(Entrant(name, rows, policies.notes[at].get("rewards", [])))
     if count:
         name = f"best of {count}"
-        drawn = lineup.draw(0, first, ids[0], samples * count, len(entrants))
+        drawn = policies.draw(0, first, ids[0], samples * count, len(entrants))
         groups = [drawn[start : start + count] for start in range(0, len(drawn), count)]
         best = [own[n] for own, n in zip(groups, best_of(asking, groups, rewards), strict=True)]
         rows = [row | {"kl": most_kl(count)} for row in rows_of(name, best, True, None)]
@@ -78,8 +78,8 @@ def entrants_of(
     return entrants
 
 
-def _retold(reader: Policy, prompt: Prompt, ids: list[int], drawn: Drawn) -> Passage:
+def _retold(reader: Policy, prompt: Prompt, ids: list[int], drawn: Drawn) -> TokenSequence:
     """A reply from a model with another tokenizer, in the reader's tokens."""
     *words, end = reader.encoder.turn(prompt, replace(drawn.reply(prompt), cut_off=False)).targets.tolist()
     tokens = [*words, end] if drawn.finished or not words else words
-    return Passage.of_reply(ids, tokens[: reader.encoder.max_length - len(ids)])
+    return TokenSequence.of_completion(ids, tokens[: reader.encoder.max_length - len(ids)])

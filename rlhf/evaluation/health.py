@@ -10,7 +10,7 @@ import numpy as np
 
 from rlhf.config import Guard
 from rlhf.evaluation.intervals import mean_interval
-from rlhf.evaluation.traits import MEMBER, Columns, Measured, columns_of, means_of
+from rlhf.evaluation.metrics import MEMBER, Columns, Measured, columns_of, means_of
 
 LEVEL = 0.998  # strict, because a run is tested for several signs at each of many checks
 KL_A_REPLY, KL_A_TOKEN = 15.0, 0.6

@@ -11,13 +11,13 @@ from rlhf.data.read import Data, read_prompt_rows
 from rlhf.errors import UserError
 from rlhf.evaluation.compare import compare
 from rlhf.evaluation.config import CompareConfig, MethodsConfig
-from rlhf.evaluation.stages import methods_in_words, title_of
 from rlhf.jsonvalues import digest, write_json
 from rlhf.models.folders import identity, resolve
 from rlhf.models.tokenizers import load_encoder
+from rlhf.rewards.scorer import Term, fingerprints, versions, wanted_by
 from rlhf.rewards.sources import RewardLike, terms_of
-from rlhf.rewards.term import Term, fingerprints, versions, wanted_by
-from rlhf.stored import METHODS, METHODS_FORMAT, StoredStage, stamps, stored_methods
+from rlhf.runs.folder import METHODS, METHODS_FORMAT, StageFolder, stamps, stored_methods
+from rlhf.runs.stages import methods_in_words, title_of
 
 NO_SECOND_OPINION = (
     "The judge is the reward, which flatters the methods that optimise it. Set compare.judge for another."
@@ -45,7 +45,7 @@ class Methods:
         rewards = terms_of(self.rewards, self.sampling)
         judges = terms_of([self.judge], self.sampling) if self.judge else rewards
         models = {"SFT" if Path(self.start).parent == self.run / "sft" else "start": self.start}
-        models |= {title_of(StoredStage(self.run / stage)): str(self.run / stage) for stage in self.policies}
+        models |= {title_of(StageFolder(self.run / stage)): str(self.run / stage) for stage in self.policies}
         config = self._settings(bool(rewards))
         parts = [[identity(resolve(model)) for model in models.values()], fingerprints(rewards), fingerprints(judges)]
         settings = {name: value for name, value in asdict(config).items() if value or name != "chat_template_kwargs"}
@@ -67,7 +67,7 @@ class Methods:
         figures = found.as_dict()
         if not self.judge:  # one note, in place of one for each method
             figures["notes"] = [NO_SECOND_OPINION, *replace(found, judge=found.judge | {"trained_against": []}).notes]
-        if "dpo" in self.policies and (signs := StoredStage(self.run / "dpo").summary()["symptoms"]):
+        if "dpo" in self.policies and (signs := StageFolder(self.run / "dpo").summary()["symptoms"]):
             figures["notes"].insert(0, f"DPO's policy is unhealthy: {'; '.join(signs)}.")
         for row, seconds in zip(figures["models"], self._seconds(rewards, config), strict=True):
             row["seconds"] = seconds
@@ -91,6 +91,6 @@ class Methods:
     def _seconds(self, rewards: Sequence[Term], config: CompareConfig) -> list[float]:
         """What each method trained for after SFT, with any reward model of this run's that it optimises."""
         folders = {Path(model.name).parent for term in rewards for model in term.models}
-        rewarding = sum(StoredStage(folder).seconds for folder in folders if folder.parent == self.run.resolve())
-        own = [StoredStage(self.run / stage).seconds + rewarding * (stage == "ppo") for stage in self.policies]
+        rewarding = sum(StageFolder(folder).seconds for folder in folders if folder.parent == self.run.resolve())
+        own = [StageFolder(self.run / stage).seconds + rewarding * (stage == "ppo") for stage in self.policies]
         return [0.0, *[rewarding] * bool(config.best_of), *own]

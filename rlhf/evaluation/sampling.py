@@ -9,26 +9,29 @@ from rlhf.data.messages import as_context
 from rlhf.data.read import Data, read_prompt_rows
 from rlhf.data.records import Candidates, Demonstration, PromptRow
 from rlhf.data.tally import Tally
-from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.best_of import best_of
-from rlhf.evaluation.config import SampleConfig
-from rlhf.evaluation.lineup import Lineup
+from rlhf.rewards.scorer import probe, wanted_by
 from rlhf.rewards.sources import RewardLike, terms_of
-from rlhf.rewards.term import probe, wanted_by
+from rlhf.rollout.config import SampleConfig
+from rlhf.rollout.policies import PolicySet
+from rlhf.rollout.sampler import Drawn
 
 
 def sample_candidates(
     models: Sequence[str], data: Data, config: SampleConfig, running: SharedConfig, tally: Tally
 ) -> list[Candidates]:
     """Every model answers every prompt that fits them all."""
-    lineup, samples = Lineup(models, config, config.chat, running), config.samples or (2 if len(models) == 1 else 1)
-    rows, ids = lineup.fitting(list(read_prompt_rows(data, tally, chat=lineup.chat, check=lineup.check)), tally)
-    names = [name for name in lineup.names for _ in range(samples)]
+    policies, samples = (
+        PolicySet(models, config, config.chat, running),
+        config.samples or (2 if len(models) == 1 else 1),
+    )
+    rows, ids = policies.fitting(list(read_prompt_rows(data, tally, chat=policies.chat, check=policies.check)), tally)
+    names = [name for name in policies.names for _ in range(samples)]
     return [
         Candidates(
             row.prompt, tuple(replace(each.reply(row.prompt), model=n) for each, n in zip(own, names, strict=True))
         )
-        for row, own in zip(rows, _drawn(lineup, rows, ids, samples), strict=True)
+        for row, own in zip(rows, _drawn(policies, rows, ids, samples), strict=True)
     ]
 
 
@@ -42,12 +45,12 @@ def sample_best(
     tally: Tally,
 ) -> list[Demonstration]:
     """For each prompt, the best of `count` replies from each model."""
-    lineup, terms = Lineup(models, config, config.chat, running), terms_of(rewards, running)
-    rows, ids = lineup.fitting(
-        list(read_prompt_rows(data, tally, chat=lineup.chat, wanted=wanted_by(terms), check=lineup.check)), tally
+    policies, terms = PolicySet(models, config, config.chat, running), terms_of(rewards, running)
+    rows, ids = policies.fitting(
+        list(read_prompt_rows(data, tally, chat=policies.chat, wanted=wanted_by(terms), check=policies.check)), tally
     )
     probe(terms, rows[0].prompt, rows[0].columns)
-    drawn, best = _drawn(lineup, rows, ids, count), []
+    drawn, best = _drawn(policies, rows, ids, count), []
     for row, own, n in zip(rows, drawn, best_of(rows, drawn, terms), strict=True):
         if (reply := own[n].reply(row.prompt)).shown.strip():
             best.append(Demonstration.of(as_context(row.prompt), reply, cut_off=not own[n].finished))
@@ -57,13 +60,13 @@ def sample_best(
 
 
 def _drawn(
-    lineup: Lineup, rows: Sequence[PromptRow], ids: Sequence[Sequence[list[int]]], samples: int
+    policies: PolicySet, rows: Sequence[PromptRow], ids: Sequence[Sequence[list[int]]], samples: int
 ) -> list[list[Drawn]]:
     """Each prompt's replies, model after model."""
     drawn: list[list[Drawn]] = [[] for _ in rows]
-    for number in range(len(lineup.names)):
-        policy = lineup.load(number, not isinstance(rows[0].prompt, str))
-        for at, each in enumerate(lineup.draw(number, policy, ids[number], samples, number)):
+    for number in range(len(policies.names)):
+        policy = policies.load(number, not isinstance(rows[0].prompt, str))
+        for at, each in enumerate(policies.draw(number, policy, ids[number], samples, number)):
             drawn[at // samples].append(each)
         del policy
         gc.collect()  # before the next one loads

@@ -13,8 +13,8 @@ from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.evaluation.accuracy import Pairs, accuracy, longer_wins
 from rlhf.models.lineage import seen_by
-from rlhf.rewards.contests import contests_of
 from rlhf.rewards.model import RewardModel
+from rlhf.rewards.preference_groups import preference_groups
 
 BATCH = 64  # prompts between steps of the progress bar
 
@@ -24,12 +24,12 @@ def scores_of(
 ) -> list[list[float]]:
     """Each row's scores. A row's replies keep one prompt between them, if it must be shortened."""
 
-    def passages(row: Candidates | Comparison) -> list[Any]:
-        own, shortened = model.passages_of(row.prompt, row.replies)
+    def sequences(row: Candidates | Comparison) -> list[Any]:
+        own, shortened = model.sequences_of(row.prompt, row.replies)
         tally.shortened += shortened
         return own
 
-    return list(_scored(model, map(passages, rows), len(rows), weight))
+    return list(_scored(model, map(sequences, rows), len(rows), weight))
 
 
 def ranked(row: Candidates | Comparison, scores: Sequence[float], tie: float, judge: str) -> Comparison:
@@ -45,11 +45,11 @@ def ranked(row: Candidates | Comparison, scores: Sequence[float], tie: float, ju
 def accuracy_on(model: RewardModel, data: Data, weight: float, tally: Tally) -> dict[str, Any]:
     """The reward stage's figures on a whole file; and under `held_out`, if it was trained on some, on the rest."""
     votes = read_comparisons(data, tally, chat=model.notes.get("chat", True))
-    contests = list(contests_of(votes, model.passages_of, tally))
-    scores = _scored(model, (contest.passages for contest in contests), len(contests), weight)
-    prefixes = [prefix_keys(contest.prompt) for contest in contests]
+    groups = list(preference_groups(votes, model.sequences_of, tally))
+    scores = _scored(model, (group.sequences for group in groups), len(groups), weight)
+    prefixes = [prefix_keys(group.prompt) for group in groups]
     keys = past_common_openings(prefixes)
-    rows = [(key, c.replies, each, c.wins) for key, c, each in zip(keys, contests, scores, strict=True)]
+    rows = [(key, c.replies, each, c.wins) for key, c, each in zip(keys, groups, scores, strict=True)]
     seen, pairs = seen_by(model.name), Pairs.of(rows)
     figures = accuracy(pairs, longer := longer_wins(pairs))
     if not figures["pairs"]:
@@ -63,6 +63,6 @@ def accuracy_on(model: RewardModel, data: Data, weight: float, tally: Tally) -> 
 def _scored(model: RewardModel, groups: Iterator[Any], count: int, weight: float) -> Iterator[list[float]]:
     with progress("scoring", -(-count // BATCH)) as advance:
         while batch := list(islice(groups, BATCH)):
-            scores = iter(model.read([passage for group in batch for passage in group]))
+            scores = iter(model.read([sequence for group in batch for sequence in group]))
             yield from ([weight * score for score in islice(scores, len(group))] for group in batch)
             advance("")

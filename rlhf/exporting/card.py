@@ -7,14 +7,14 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rlhf.evaluation.lineup import REPLY_TOKENS
-from rlhf.evaluation.stages import RESULTS, title_of
 from rlhf.exporting.servers import vllm_refusal
 from rlhf.models.classes import classifier_class, language_model_class
 from rlhf.models.folders import ADAPTER_CONFIG, base_of, identity, is_calibrated, read_json, read_notes, split_revision
 from rlhf.models.tokenizers import load_encoder, load_tokenizer
 from rlhf.rewards.model import origin_of
-from rlhf.stored import StoredStage, stages_behind
+from rlhf.rollout.policies import REPLY_TOKENS
+from rlhf.runs.folder import StageFolder, stages_behind
+from rlhf.runs.stages import RESULTS, title_of
 
 QUESTION, OPENING = "Where is my parcel?", "Once upon a time"
 EXAMPLE_TOKENS = 2048
@@ -25,7 +25,7 @@ SETTINGS |= {"samples_per_prompt", "max_new_tokens", "temperature", "kl", "criti
 SETTINGS |= {"chat_template_kwargs"}
 
 
-def _ancestry(name: str) -> dict[str, StoredStage]:
+def _ancestry(name: str) -> dict[str, StageFolder]:
     """The model's own stage, and those of its run that it started from or was rewarded by."""
     stages = stages_behind(name)
     starts = [stage.settings()["inputs"]["model"] for stage in list(stages.values())[-1:]]
@@ -37,7 +37,7 @@ def _ancestry(name: str) -> dict[str, StoredStage]:
     }
 
 
-def _as_trained(stage: StoredStage) -> dict[str, Any]:
+def _as_trained(stage: StageFolder) -> dict[str, Any]:
     """Its settings. A stage that began from an adapter went on in that one's shape, whatever `lora` said."""
     config, adapter = stage.settings()["config"], read_json(str(stage.model), ADAPTER_CONFIG)
     if "r" not in adapter:

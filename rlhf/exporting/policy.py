@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig
 
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.records import Prompt, Reply
 from rlhf.data.template_edits import with_end_token, without_date
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.policy import Policy
 from rlhf.exporting.card import published_starts
 from rlhf.exporting.servers import copy_sentencepiece
@@ -46,12 +46,14 @@ class PolicyExport:
 
     def trained_outputs(self) -> Tensor:
         """From the path that training and `rlhf chat` use."""
-        machine = Machine("fp32", on_cpu=True)
-        policy = Policy(self.name, self.encoder, machine, SharedConfig(chat=self.chat), train=False)
+        dist = DistributedContext("fp32", on_cpu=True)
+        policy = Policy(self.name, self.encoder, dist, SharedConfig(chat=self.chat), train=False)
         self.stop_ids = policy.stop_ids
         self.replies = [self.encoder.turn(prompt, Reply(reply)).targets.tolist() for prompt, reply in self.probes]
-        passages = map(Passage.of_reply, (self.encoder.prompt_ids(prompt) for prompt, _ in self.probes), self.replies)
-        return torch.cat(policy.log_probs_of(list(passages)))[:, 0]
+        sequences = map(
+            TokenSequence.of_completion, (self.encoder.prompt_ids(prompt) for prompt, _ in self.probes), self.replies
+        )
+        return torch.cat(policy.log_probs_of(list(sequences)))[:, 0]
 
     def write(self, folder: Path, dtype: torch.dtype, adapter: bool) -> dict[str, Any]:
         """Returns the notes to keep beside it."""

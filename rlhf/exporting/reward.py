@@ -12,8 +12,8 @@ from rlhf.config import SharedConfig
 from rlhf.data.messages import answered
 from rlhf.data.records import Prompt
 from rlhf.data.template_edits import FOR_SCORING
-from rlhf.engine.machine import Machine
-from rlhf.engine.scorer import Scorer
+from rlhf.engine.classifier import Classifier
+from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.models.classes import classifier_class
 from rlhf.models.folders import ADAPTER_NOTES, SAFE_LOADING, is_calibrated, read_notes
@@ -36,7 +36,7 @@ class RewardExport:
 
     def trained_outputs(self) -> Tensor:
         model = RewardModel(self.name)
-        model.scorer = Scorer(self.name, Machine("fp32", on_cpu=True), SharedConfig(), train=False)
+        model.classifier = Classifier(self.name, DistributedContext("fp32", on_cpu=True), SharedConfig(), train=False)
         return torch.tensor(model(*zip(*self.probes, strict=True)))
 
     def write(self, folder: Path, dtype: torch.dtype, adapter: bool) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlhf.checks import check_within
 from rlhf.data.formats.base import FIRST, SECOND, TIE
 from rlhf.data.records import Comparison
 from rlhf.data.write import to_json
 from rlhf.errors import UserError
 from rlhf.labeling.pairs import Pair, id_of, turns
 from rlhf.labeling.store import Store
+from rlhf.validation import Validated, bounded
 
 RANKS = {"left": FIRST, "right": SECOND, "tie": TIE}
 LONGEST_NAME = 64
@@ -25,7 +25,7 @@ HOLD_SECONDS = 600  # how long a pair on one person's screen goes to the back of
 
 
 @dataclass(frozen=True)
-class LabelConfig:
+class LabelConfig(Validated):
     """How the work is shared out.
 
     Args:
@@ -35,14 +35,10 @@ class LabelConfig:
         seed: Seeds the order of the pairs and their sides.
     """
 
-    votes_per_pair: int | None = None
-    overlap: float = 0.1
-    pairs_per_prompt: int | None = None
+    votes_per_pair: int | None = bounded(None, ge=1)
+    overlap: float = bounded(0.1, ge=0, le=1)
+    pairs_per_prompt: int | None = bounded(None, ge=1)
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_within(self, "votes_per_pair pairs_per_prompt", 1)
-        check_within(self, "overlap", 0, 1)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_di
 from torch import Tensor
 
 from rlhf.config import LoRA
-from rlhf.console import tell_once
+from rlhf.console import say_once
 from rlhf.errors import UserError
 from rlhf.models.classes import FORMAT_2_WEIGHTS, adapter_weights
 from rlhf.models.folders import located
@@ -26,7 +26,7 @@ def new_adapter(base: Any, settings: LoRA, heads: list[str], end_id: int | None)
     if by_rule := targets == "all-linear" and not FORMAT_2_WEIGHTS.get():
         targets = [name for name in rule.layers if not any(f".{head}." in f".{name}." for head in heads)]
         adapted = f"{len(targets)} linear layers" + " and the routed experts" * settings.experts
-        tell_once(f"LoRA adapts {adapted}." + f" It leaves out {'; '.join(rule.left_out)}." * bool(rule.left_out))
+        say_once(f"LoRA adapts {adapted}." + f" It leaves out {'; '.join(rule.left_out)}." * bool(rule.left_out))
     config = LoraConfig(
         task_type="SEQ_CLS" if heads else "CAUSAL_LM",
         r=settings.rank,
@@ -48,9 +48,7 @@ def saved_adapter(base: Any, name: str, heads: list[str], new_head: bool) -> Any
     config.inference_mode = False
     config.task_type = "SEQ_CLS" if heads else "CAUSAL_LM"
     if new_head and vars(config).get("lora_dropout"):
-        tell_once(
-            f"The adapter's lora_dropout of {config.lora_dropout} is ignored: every stage trains without dropout."
-        )
+        say_once(f"The adapter's lora_dropout of {config.lora_dropout} is ignored: every stage trains without dropout.")
         config.lora_dropout = 0.0
     if heads:
         config.modules_to_save = sorted({*(config.modules_to_save or []), *heads})

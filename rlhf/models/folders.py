@@ -17,7 +17,7 @@ from transformers.utils import cached_file, logging
 
 from rlhf.errors import UserError
 from rlhf.jsonvalues import check_format
-from rlhf.stored import StoredStage
+from rlhf.runs.folder import StageFolder
 
 ADAPTER_CONFIG = "adapter_config.json"
 NOTES = "rlhf.json"
@@ -63,7 +63,7 @@ def reading_model(name: str) -> Iterator[None]:
 def resolve(model: str | os.PathLike) -> str:
     """A Hub name as it is, a folder in full, and a stage's folder as the model inside it."""
     path = Path(model).expanduser()
-    if (stage := StoredStage(path)).kind:
+    if (stage := StageFolder(path)).kind:
         if not stage.finished:
             raise UserError(f"the stage in {path} has not finished; run it again to finish it.")
         path = stage.model

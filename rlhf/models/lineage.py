@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhf.data.splits import Seen
 from rlhf.models.folders import base_of, find_file, identity, read_notes
-from rlhf.stored import StoredStage, stages_behind
+from rlhf.runs.folder import StageFolder, stages_behind
 
 TRAINED_ON = "trained_on.npz"
 
@@ -39,9 +39,9 @@ def seen_by(*models: str) -> Seen:
     return seen
 
 
-def _starts_in_other_runs(stage: StoredStage) -> Iterator[str]:
+def _starts_in_other_runs(stage: StageFolder) -> Iterator[str]:
     """Such a stage knows its start only by a digest, which is looked for among the runs beside its own."""
     start, runs = stage.settings()["inputs"]["model"], stage.run.parent
     for model in (*runs.glob("*/*/model"), *runs.glob("*/earlier/*/*/model")):
-        if model != stage.model and StoredStage(model.parent).finished and identity(str(model)) == start:
+        if model != stage.model and StageFolder(model.parent).finished and identity(str(model)) == start:
             yield str(model)

@@ -27,7 +27,7 @@ class Hardware:
     gpu_memory: float | None = None  # GiB of each; None is this machine's CPU
     gpus: int = 1
     dtype: torch.dtype = torch.bfloat16  # of `precision: auto`
-    lanes: int = 1
+    workers: int = 1
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ def _pass_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float:
     else:
         rows = amount.prompts + amount.replies
         step = config.batch_size * rows.mean()
-    lanes = hardware.lanes if config.lora else 1
-    size = min(config.micro_batch_tokens or (0 if on_gpu else budget.CPU_TOKENS), step / lanes / hardware.gpus)
-    tokens = max(size, rows.max()) + size * (lanes - 1)  # a row is never split
+    workers = hardware.workers if config.lora else 1
+    size = min(config.micro_batch_tokens or (0 if on_gpu else budget.CPU_TOKENS), step / workers / hardware.gpus)
+    tokens = max(size, rows.max()) + size * (workers - 1)  # a row is never split
     each = memory.pass_bytes(job.model.config, dtype, keeps_layers=not config.activation_checkpointing)
     read = 0 if job.stage == "reward" else min(tokens, GPU_CHUNK if on_gpu else CPU_CHUNK)
     logit = dtype.itemsize if config.lora and not on_gpu else budget.LOGIT_BYTES  # that softmax works in place

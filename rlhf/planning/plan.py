@@ -10,15 +10,15 @@ import psutil
 import torch
 
 from rlhf.config import LoRA
+from rlhf.engine.cpu.workers import cpu_workers
 from rlhf.engine.devices import best_dtype
-from rlhf.engine.lanes import lanes_on
 from rlhf.errors import UserError
 from rlhf.models.folders import resolve
 from rlhf.planning.amounts import Amount, amount_of
 from rlhf.planning.costs import GIB, Hardware, Job, memory_of, work_of
 from rlhf.planning.shapes import Shape
 from rlhf.recipe.sections import Recipe
-from rlhf.stored import POLICIES
+from rlhf.runs.folder import POLICIES
 
 MOST_GPUS = 1024
 
@@ -56,7 +56,7 @@ def hardware_of(gpu_memory: float | None, gpus: int) -> Hardware:
     if gpus > 1:
         raise UserError("--gpus needs --gpu-memory, since this machine has no GPU.")
     device = torch.device("mps" if torch.mps.is_available() else "cpu")  # a Mac's GPU shares main memory
-    return Hardware(dtype=best_dtype(device), lanes=lanes_on(device))
+    return Hardware(dtype=best_dtype(device), workers=cpu_workers(device))
 
 
 def limit_of(hardware: Hardware) -> float:

@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from rlhf.checks import check_types, check_within
 from rlhf.data.row import plain
 from rlhf.errors import UserError
 from rlhf.ratings.bradley_terry import bradley_terry, tiers
 from rlhf.ratings.elo import elo
 from rlhf.ratings.votes import Floats, Vote, VoteTable
+from rlhf.validation import Validated, bounded
 
 LEVEL = 0.95
 FEW_PROMPTS = 30
@@ -21,7 +21,7 @@ NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class RatingConfig:
+class RatingConfig(Validated):
     """How to rate.
 
     Args:
@@ -33,16 +33,10 @@ class RatingConfig:
     """
 
     method: Literal["bt", "elo"] = "bt"
-    k: float = 4.0
-    resamples: int = 1000
-    seed: int = 0
+    k: float = bounded(4.0, gt=0)
+    resamples: int = bounded(1000, ge=MIN_RESAMPLES, le=MAX_RESAMPLES)
+    seed: int = bounded(0, ge=0)
     largest_group: bool = False
-
-    def __post_init__(self) -> None:
-        check_types(self)
-        check_within(self, "k", 0, above=True)
-        check_within(self, "resamples", MIN_RESAMPLES, MAX_RESAMPLES)
-        check_within(self, "seed", 0)
 
 
 @dataclass(frozen=True)

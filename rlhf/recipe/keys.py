@@ -9,7 +9,7 @@ from rlhf.data.source import DataSource
 from rlhf.evaluation.config import MethodsConfig
 from rlhf.recipe.sections import COMPARE, CONFIGS, RUN_WIDE
 from rlhf.rewards.config import Reward
-from rlhf.stored import POLICIES
+from rlhf.runs.folder import POLICIES
 
 DEFAULT_DATA = {"dpo": " Default: the reward stage's.", "ppo": " Default: the prompts of SFT and the reward stage."}
 

@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
+from rlhf.data.io.text_or_file import text_or_file
 from rlhf.data.source import is_hub_name
-from rlhf.data.text_or_file import text_or_file
 from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.sections import COMPARE, CONFIGS, OWN_REWARD, Recipe, recipe_of

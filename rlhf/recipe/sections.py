@@ -10,7 +10,7 @@ from rlhf.data.source import DataSource, source_from
 from rlhf.errors import UserError
 from rlhf.evaluation.config import MethodsConfig
 from rlhf.rewards.config import Reward
-from rlhf.stored import POLICIES, STAGES, StoredStage
+from rlhf.runs.folder import POLICIES, STAGES, StageFolder
 
 CONFIGS: dict[str, type[StageConfig]] = dict(zip(STAGES, (SFTConfig, RewardConfig, DPOConfig, PPOConfig), strict=True))
 RUN_WIDE = ("system", "chat_template_kwargs", "template_date", "split", "chat", "quantize")  # no stage may have its own
@@ -60,7 +60,7 @@ class Recipe:
 
     def dated(self) -> "Recipe":
         """With one date for every stage's chat template, however many days the run takes."""
-        begun = (StoredStage(self.output / stage).template_date for stage in self.stages)
+        begun = (StageFolder(self.output / stage).template_date for stage in self.stages)
         day = next(iter(self.stages.values())).config.template_date or next(filter(None, begun), str(date.today()))
         stages = {
             name: replace(each, config=replace(each.config, template_date=day)) for name, each in self.stages.items()

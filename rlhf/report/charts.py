@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rlhf.evaluation.traits import Measured
+from rlhf.evaluation.metrics import Measured
 
 BLUE, ORANGE, RED, GREEN, GREY = "#2456c7", "#c76a12", "#b42323", "#1a7f4b", "#8a92a0"
 STYLE: Any = {

@@ -13,15 +13,15 @@ from rlhf.atomic import own_tag, replacing
 from rlhf.data.splits import prefix_keys
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import credit
-from rlhf.evaluation.policy_result import PolicyResult
-from rlhf.evaluation.results import Result
-from rlhf.evaluation.stages import RESULTS, methods_in_words, title_of
-from rlhf.evaluation.traits import Measured
+from rlhf.evaluation.metrics import Measured
 from rlhf.ratings.leaderboard import Leaderboard, rate
 from rlhf.ratings.read import read_votes
 from rlhf.ratings.votes import Vote
 from rlhf.report.charts import Chart, method_charts, stage_charts
-from rlhf.stored import POLICIES, REPORT, StoredStage, check_replaceable, stages_in, stored_methods
+from rlhf.runs.folder import POLICIES, REPORT, StageFolder, check_replaceable, stages_in, stored_methods
+from rlhf.runs.policy_result import PolicyResult
+from rlhf.runs.results import Result
+from rlhf.runs.stages import RESULTS, methods_in_words, title_of
 
 PAIRS_SHOWN = 4  # in each group
 RECENT_SHOWN = 6
@@ -72,7 +72,7 @@ def write_report(
     return path
 
 
-def _section(name: str, stage: StoredStage) -> StageView:
+def _section(name: str, stage: StageFolder) -> StageView:
     settings, metrics = stage.settings(), stage.rows("metrics.jsonl")
     result, member = RESULTS[settings["stage"]].of(stage) if stage.finished else None, name.partition("-")[2]
     charts = stage_charts(settings["stage"], metrics, stage.rows("checks.jsonl"), vars(result) if result else {})
@@ -82,7 +82,7 @@ def _section(name: str, stage: StoredStage) -> StageView:
     )
 
 
-def _about_policy(stage: StoredStage, section: StageView) -> dict[str, Any]:
+def _about_policy(stage: StageFolder, section: StageView) -> dict[str, Any]:
     if not isinstance(section.result, PolicyResult):
         checks, recent = stage.rows("checks.jsonl"), stage.rows("samples.jsonl")[-RECENT_SHOWN:]
         return {"last_check": checks[-1] if checks else None, "recent": recent}

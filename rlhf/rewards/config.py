@@ -1,24 +1,22 @@
-"""A reward as a recipe or a program names it. No torch is needed to read one."""
+"""A scorer as a recipe, a flag or a program names it. No torch is needed to read one."""
 
-import math
-from dataclasses import dataclass, field, fields
-from typing import Literal
+import os
+import re
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
 
-from rlhf.checks import check_types
 from rlhf.errors import UserError
+from rlhf.validation import Validated, bounded
 
-SOURCE = {"source": True}  # marks a key that says where a reward's scores come from; `rewards/sources/KEY.py` opens it
+SOURCE = {"source": True}  # marks a key that says where the scores come from; `rewards/sources/KEY.py` opens it
+DEFAULT_RUBRIC = "Prefer the reply that is more helpful, honest and harmless."
 
 
-@dataclass(frozen=True)
-class Reward:
-    """One term of a reward: a model, a function or an ensemble."""
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(Validated):
+    """How a model's output becomes a score."""
 
-    model: str | None = field(default=None, metadata=SOURCE)
-    """A reward model or classifier, by Hub name or folder. In a recipe, `reward` is the run's own."""
-    function: str | None = field(default=None, metadata=SOURCE)
-    """FILE.py:NAME or MODULE:NAME of a function(prompts, replies) that returns a number for each reply."""
-    weight: float = 1.0
+    weight: float = bounded(1.0)
     """Multiplies the score; negative for something to avoid."""
     label: str | None = None
     """The classifier's label whose probability is the score."""
@@ -26,12 +24,44 @@ class Reward:
     """Take the label's log-odds instead of its probability."""
     reply_only: bool | None = None
     """Hide the prompt from the model. Default: true for a label on chat replies, otherwise false."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestConfig(ScoreConfig):
+    """With how requests are sent to an endpoint."""
+
+    key_env: str | None = None
+    """The environment variable with the endpoint's key. Default: OPENAI_API_KEY, for api.openai.com only."""
+    temperature: float | None = bounded(0.0, ge=0, le=10)
+    """Sent to the endpoint; null sends none. If the endpoint refuses 0, none is sent."""
+    requests: int = bounded(8, ge=1)
+    """Concurrent requests to the endpoint."""
+    timeout: float = bounded(120.0, gt=0)
+    """Seconds to wait for the endpoint."""
+    retries: int = bounded(4, ge=0, le=10)
+    """Retries after a timeout or a server error. Unless this is 0, rate limits are waited out."""
+
+
+@dataclass(frozen=True)
+class Reward(RequestConfig):
+    """A scorer, to use as a reward or as a judge: a model, a function, an ensemble or an endpoint."""
+
+    model: str | None = field(default=None, metadata=SOURCE)
+    """A reward model, classifier or language model, by Hub name or folder. In a recipe, `reward` is the run's own."""
+    function: str | None = field(default=None, metadata=SOURCE)
+    """FILE.py:NAME or MODULE:NAME of a function(prompts, replies) that returns a number for each reply."""
     add_special_tokens: bool = False
-    """Let the tokenizer put its first token before the template's text, as a card that calls tokenizer(text) does."""
+    """Let the tokenizer put its BOS token before the template's text, as a model card's tokenizer(text) does."""
     ensemble: list[str] | None = field(default=None, metadata=SOURCE)
     """Several reward models that judge the same thing. The guard watches their disagreement."""
     combine: Literal["mean", "worst"] = "mean"
     """How an ensemble's scores become one."""
+    endpoint: str | None = field(default=None, metadata=SOURCE, repr=False)
+    """The URL of an OpenAI-compatible endpoint."""
+    endpoint_model: str | None = None
+    """The name that the endpoint knows its model by."""
+    rubric: str = DEFAULT_RUBRIC
+    """What a language model or an endpoint is to judge by: the text, or a file that holds it."""
 
     @classmethod
     def sources(cls) -> list[str]:
@@ -48,13 +78,39 @@ class Reward:
     def models(self) -> list[str]:
         return self.ensemble or ([self.model] if self.model else [])
 
+    def check_uses_only(self, kind: str, *keys: str) -> None:
+        """Refuse an option that this kind of scorer would ignore."""
+        for each in fields(self):
+            if each.name not in (self.source, *keys) and getattr(self, each.name) != each.default:
+                raise UserError(f"this scorer is {kind}, which takes no `{each.name}`; remove that key or its flag.")
+
     def __post_init__(self) -> None:
-        check_types(self)
+        super().__post_init__()
         if self.source != "ensemble" and self.combine != "mean":
             raise UserError("`combine` is for an `ensemble`, or for a reward stage with several `members`.")
         if self.ensemble is not None and len(set(self.ensemble)) < 2:
             raise UserError("an ensemble needs at least two different models.")
-        if self.function and (self.label or self.logit or self.add_special_tokens or self.reply_only is not None):
-            raise UserError(f"label, logit, reply_only and add_special_tokens are for models, not for {self.function}.")
-        if not math.isfinite(self.weight):
-            raise UserError(f"a reward's weight must be a finite number, not {self.weight}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeConfig(RequestConfig):
+    """The `--judge-` options of `rlhf compare`."""
+
+    criteria: str = DEFAULT_RUBRIC
+    """The rubric that a language model is to judge by: the text, or a file that holds it."""
+    model: str | None = None
+    """The name that an endpoint knows its model by."""
+
+    def reward_keys(self) -> dict[str, Any]:
+        """The options that are set, as keys of `Reward`."""
+        keys = {"criteria": "rubric", "model": "endpoint_model"}
+        return {
+            keys.get(name, name): value for name, value in asdict(self).items() if value != getattr(JudgeConfig, name)
+        }
+
+
+def spelled_out(text: str) -> dict[str, Any]:
+    """The one short spelling of a scorer: an endpoint's URL, FILE.py:NAME or MODULE:NAME, or else a model."""
+    if re.match(r"https?://", text, re.IGNORECASE):
+        return {"endpoint": text}
+    return {"function" if ":" in text and not os.path.exists(text) else "model": text}

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.records import Prompt, Reply
-from rlhf.data.scoring import data_passages, scoring_passages
+from rlhf.data.scoring import data_sequences, scoring_sequences
 from rlhf.data.template_edits import with_date
-from rlhf.engine.machine import Machine
-from rlhf.engine.scorer import Scorer
+from rlhf.engine.classifier import Classifier
+from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
 from rlhf.models.folders import base_of, identity, is_calibrated, pinned, read_config, read_notes, split_revision
@@ -81,19 +81,19 @@ class RewardModel:
         return origin_of(self.name)
 
     @cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(self.name, Machine(self.config.precision), self.config, train=False)
+    def classifier(self) -> Classifier:
+        return Classifier(self.name, DistributedContext(self.config.precision), self.config, train=False)
 
     def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str | Reply]) -> list[float]:
         """A prompt is a list of messages or a string: a question, if the model was trained on chat, else raw text."""
-        return self.read(self.passages(prompts, replies))
+        return self.read(self.sequences(prompts, replies))
 
-    def read(self, passages: Sequence[Passage]) -> list[float]:
+    def read(self, sequences: Sequence[TokenSequence]) -> list[float]:
         """Equal passages are read once, so that rounding cannot make one of them win."""
-        distinct = {passage.ids.tobytes(): passage for passage in passages}
-        outputs = self.scorer.each(self.scorer.outputs, list(distinct.values()))
+        distinct = {sequence.ids.tobytes(): sequence for sequence in sequences}
+        outputs = self.classifier.map_sequences(self.classifier.outputs, list(distinct.values()))
         scores = dict(zip(distinct, self.scores(torch.cat(outputs)).tolist() if outputs else [], strict=True))
-        return [scores[passage.ids.tobytes()] for passage in passages]
+        return [scores[sequence.ids.tobytes()] for sequence in sequences]
 
     def win_probability(self, prompt: Prompt, first: str, second: str) -> float:
         """The chance that people prefer `first`."""
@@ -103,54 +103,58 @@ class RewardModel:
         """Scores as Elo points above a typical reply: 400 points are odds of ten to one."""
         return [score * POINTS_PER_LOGIT for score in self(prompts, replies)]
 
-    def passages(self, prompts: Sequence[Prompt], replies: Sequence[str | Reply]) -> list[Passage]:
+    def sequences(self, prompts: Sequence[Prompt], replies: Sequence[str | Reply]) -> list[TokenSequence]:
         if isinstance(prompts, str) or isinstance(replies, str) or len(prompts) != len(replies):
             raise UserError("a reward model takes a list of prompts and a list of as many replies.")
         # Neighbours with one prompt keep one prompt if it must be shortened, since their scores will be compared.
-        passages = []
+        sequences = []
         for (prompt, parsed), group in groupby(
             zip(prompts, replies, strict=True), lambda p: (p[0], isinstance(p[1], Reply))
         ):
             own = [Reply(reply) if isinstance(reply, str) else reply for _, reply in group]
-            passages += self.passages_of(prompt, own, parsed)[0]
-        return passages
+            sequences += self.sequences_of(prompt, own, parsed)[0]
+        return sequences
 
-    def passages_of(self, prompt: Prompt, replies: Sequence[Reply], parsed: bool = False) -> tuple[list[Passage], bool]:
+    def sequences_of(
+        self, prompt: Prompt, replies: Sequence[Reply], parsed: bool = False
+    ) -> tuple[list[TokenSequence], bool]:
         """A passage for each reply to one prompt, and whether any text was lost. Tags in `parsed` replies are text."""
         if isinstance(prompt, str) and self.notes.get("chat"):
             prompt = [{"role": "user", "content": prompt}]
         if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
             prompt = ""
-        passages, shortened = (scoring_passages if parsed else data_passages)(self.encoder, prompt, replies)
-        if not is_calibrated(self.notes) and self.scorer.is_decoder:
-            passages = list(map(self._read_as_stock, passages))
+        sequences, shortened = (scoring_sequences if parsed else data_sequences)(self.encoder, prompt, replies)
+        if not is_calibrated(self.notes) and self.classifier.is_decoder:
+            sequences = list(map(self._read_as_stock, sequences))
         self.shortened += shortened * len(replies)
-        return passages, shortened
+        return sequences, shortened
 
-    def _read_as_stock(self, passage: Passage) -> Passage:
+    def _read_as_stock(self, sequence: TokenSequence) -> TokenSequence:
         """Another toolkit's decoder was trained where the stock head reads: at the last token that is not its pad."""
-        unpadded = np.flatnonzero(passage.ids != self.scorer.core.config.get_text_config().pad_token_id)
-        return replace(passage, read=unpadded[-1:] if len(unpadded) else np.zeros(1, dtype=np.int32))
+        unpadded = np.flatnonzero(sequence.ids != self.classifier.core.config.get_text_config().pad_token_id)
+        return replace(sequence, output_positions=unpadded[-1:] if len(unpadded) else np.zeros(1, dtype=np.int32))
 
     def scores(self, outputs: Tensor) -> Tensor:
         """From the head's outputs [N, outputs] to scores [N]."""
         chosen = outputs[:, self.column]
         if self.label is None:
             return (chosen - self.offset) / self.temperature
-        if outputs.shape[1] > 1 and self.scorer.core.config.problem_type != "multi_label_classification":
+        if outputs.shape[1] > 1 and self.classifier.core.config.problem_type != "multi_label_classification":
             chosen = chosen - outputs[:, [at for at in range(outputs.shape[1]) if at != self.column]].logsumexp(1)
         return chosen if self.logit else chosen.sigmoid()
 
     def with_states(
-        self, prompts: Sequence[Prompt], replies: Sequence[Reply], sampled: Sequence[Passage]
+        self, prompts: Sequence[Prompt], replies: Sequence[Reply], sampled: Sequence[TokenSequence]
     ) -> tuple[list[float], list[Tensor]]:
         """Scores, and hidden states along the tokens as sampled. Packed, the two share nearly all their work."""
-        passages = [passage for pair in zip(self.passages(prompts, replies), sampled, strict=True) for passage in pair]
-        states = self.scorer.each(self.scorer.hidden, passages)
+        sequences = [
+            sequence for pair in zip(self.sequences(prompts, replies), sampled, strict=True) for sequence in pair
+        ]
+        states = self.classifier.map_sequences(self.classifier.hidden, sequences)
         if not states:
             return [], []
-        keys = [passage.ids.tobytes() for passage in passages[0::2]]
-        scores = self.scores(self.scorer.core.score(torch.cat(states[0::2])))
+        keys = [sequence.ids.tobytes() for sequence in sequences[0::2]]
+        scores = self.scores(self.classifier.core.score(torch.cat(states[0::2])))
         by_text = dict(zip(keys, scores.tolist(), strict=True))
         return [by_text[key] for key in keys], states[1::2]
 
@@ -158,7 +162,7 @@ class RewardModel:
         """Whether this is a decoder with one score that can follow a policy's own token ids."""
         same = self.encoder.tokenizer.get_vocab() == encoder.tokenizer.get_vocab()
         room = position_limit(self.name, self.encoder.tokenizer) >= encoder.max_length
-        return self.label is None and same and room and self.scorer.is_decoder
+        return self.label is None and same and room and self.classifier.is_decoder
 
 
 def origin_of(name: str) -> str:

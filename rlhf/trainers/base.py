@@ -17,15 +17,11 @@ import torch
 from rlhf.config import StageConfig
 from rlhf.console import say, working
 from rlhf.data.read import Data
+from rlhf.data.reward_columns import NO_COLUMNS, RewardColumns
 from rlhf.data.splits import Seen
 from rlhf.data.template_edits import for_writing, without_date
-from rlhf.data.wanted import NO_COLUMNS, Wanted
-from rlhf.engine.changes import why_not_extended
-from rlhf.engine.machine import Machine
-from rlhf.engine.stage import INPUTS, Stage
-from rlhf.engine.trackers import check_trackers
+from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
-from rlhf.evaluation.results import Result
 from rlhf.jsonvalues import digest
 from rlhf.models.classes import FORMAT_2_WEIGHTS
 from rlhf.models.folders import identity, pinned, split_revision
@@ -34,8 +30,12 @@ from rlhf.models.preflight import check_targets, check_weights, check_writes
 from rlhf.models.quantized import library
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import encoder_for
-from rlhf.stored import StoredStage
-from rlhf.trainers.preparing import Encodes, Preparation
+from rlhf.runs.fingerprint import why_not_extended
+from rlhf.runs.folder import StageFolder
+from rlhf.runs.results import Result
+from rlhf.runs.writer import INPUTS, Stage
+from rlhf.trainers.preparation import Encodes, Preparation
+from rlhf.trainers.trackers import check_trackers
 
 
 class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
@@ -76,9 +76,9 @@ class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
         self.config = config or self.config_type()
         if not isinstance(self.config, self.config_type):
             raise UserError(f"{type(self).__name__} takes a {self.config_type.__name__}, not {type(config).__name__}.")
-        self.machine = Machine(self.config.precision)
-        self.stage = Stage(self.name, Path(output or f"runs/{self.name}").expanduser(), self.machine)
-        self.earlier = self.machine.once(self.stage.begun_with) if earlier is None else earlier
+        self.dist = DistributedContext(self.config.precision)
+        self.stage = Stage(self.name, Path(output or f"runs/{self.name}").expanduser(), self.dist)
+        self.earlier = self.dist.on_main_process(self.stage.begun_with) if earlier is None else earlier
         self.commits: dict[str, str] = {}
         self.model = self.pin(by_name(model, tokenizer, self.stage.folder / INPUTS))
         known = self.pin(stand_in) if stand_in else self.model
@@ -89,7 +89,9 @@ class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
         check_targets(known, self.config.lora)
         if self.writes:
             check_writes(known)
-        day = self.machine.once(lambda: self.config.template_date or self.stage.template_date or str(date.today()))
+        day = self.dist.on_main_process(
+            lambda: self.config.template_date or self.stage.template_date or str(date.today())
+        )
         self.config = replace(self.config, template_date=day)
         self.encoder = encoder_for(known, self.config, tokenizer, writes=self.writes)
         self.complete_config(known)
@@ -109,7 +111,9 @@ class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
         """A Hub model's name with the commit that this stage began on, or else with its present one."""
         if Path(name).is_absolute():
             return name
-        self.commits[name] = self.earlier.get("commits", {}).get(name) or self.machine.once(lambda: pinned(name))
+        self.commits[name] = self.earlier.get("commits", {}).get(name) or self.dist.on_main_process(
+            lambda: pinned(name)
+        )
         return self.commits[name]
 
     def complete_config(self, start: str) -> None:
@@ -124,7 +128,7 @@ class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
         """Train, save the model and return the result's own fields."""
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> RewardColumns:
         """The columns that are read beside the prompts."""
         return NO_COLUMNS
 
@@ -162,7 +166,7 @@ class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
             )
         )
 
-    def check_extends(self, source: StoredStage) -> None:
+    def check_extends(self, source: StageFolder) -> None:
         if reason := why_not_extended(self.name, source, self.fingerprint()):
             raise UserError(f"{source.folder} cannot be extended: {reason}.")
 
@@ -171,12 +175,12 @@ class Trainer[C: StageConfig, Item, R: Result](Encodes[Item]):
 
         `extends` is the folder of a finished stage with fewer epochs or iterations, to go on from. It is left as it is.
         """
-        source = None if extends is None else StoredStage(Path(extends).expanduser())
+        source = None if extends is None else StageFolder(Path(extends).expanduser())
         if source:
             if source.folder.resolve() == self.stage.folder.resolve():
                 raise UserError(f"an extension leaves {source.folder} as it is, so give it another output.")
             self.check_extends(source)
-        with self.machine.entangled(), self.stage.claimed(self.fingerprint()):
+        with self.dist.exit_on_local_error(), self.stage.claimed(self.fingerprint()):
             if source:
                 self.stage.take_over(source)
             if self.stage.finished:

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from rlhf.config import PPOConfig
 from rlhf.data.encoding import Encoder
-from rlhf.engine.lanes import backward
+from rlhf.engine.classifier import Classifier
+from rlhf.engine.cpu.workers import backward
 from rlhf.engine.loss_scale import LossScale
-from rlhf.engine.network import Items, Passes
+from rlhf.engine.network import Examples, MicroBatchResults
 from rlhf.engine.policy import Policy
-from rlhf.engine.scorer import Scorer
 from rlhf.errors import UserError
+from rlhf.rewards.scorer import Term
 from rlhf.rewards.sources.model import ModelTerm
-from rlhf.rewards.term import Term
-from rlhf.trainers.rollout import Rollout
+from rlhf.rollout.collect import Rollout
 
 HEAD_WIDTH, HEAD_RATE = 256, 1e-3
 
@@ -42,7 +42,7 @@ class Critic:
         """[N], for the tokens of these replies, in units of the centred reward."""
         raise NotImplementedError
 
-    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> Passes:
+    def run_micro_batches(self, work: Callable[[list[int]], Tensor], items: Examples) -> MicroBatchResults:
         """As a network's."""
         raise NotImplementedError
 
@@ -59,19 +59,19 @@ class SeparateCritic(Critic):
     def __init__(self, reference: Policy, start: str, guide: ModelTerm | None, config: PPOConfig) -> None:
         super().__init__(guide)
         name = guide.model.name if guide else start
-        self.scorer = Scorer(name, reference.machine, config, train=True)
-        if not self.scorer.is_decoder:
+        self.classifier = Classifier(name, reference.dist, config, train=True)
+        if not self.classifier.is_decoder:
             raise UserError(
                 f"{name} has no score head for each token, which a separate critic needs; set critic: head."
             )
-        self.rate, self.loss_scale = config.peak_rate, self.scorer.loss_scale
-        self.named_parameters = self.scorer.named_parameters
+        self.rate, self.loss_scale = config.peak_learning_rate, self.classifier.loss_scale
+        self.named_parameters = self.classifier.named_parameters
 
-    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> Passes:
-        return self.scorer.over(work, items)
+    def run_micro_batches(self, work: Callable[[list[int]], Tensor], items: Examples) -> MicroBatchResults:
+        return self.classifier.run_micro_batches(work, items)
 
     def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
-        return self.as_reward(self.scorer.outputs([rollout.passages[row] for row in rows]), centres)
+        return self.as_reward(self.classifier.outputs([rollout.sequences[row] for row in rows]), centres)
 
 
 class HeadCritic(Critic):
@@ -79,24 +79,28 @@ class HeadCritic(Critic):
 
     def __init__(self, reference: Policy, start: str, guide: ModelTerm | None, config: PPOConfig) -> None:
         super().__init__(guide)
-        self.scorer = guide.model.scorer if guide else None
-        size = self.scorer.head.in_features if self.scorer else reference.core.get_output_embeddings().weight.shape[1]
+        self.classifier = guide.model.classifier if guide else None
+        size = (
+            self.classifier.head.in_features
+            if self.classifier
+            else reference.core.get_output_embeddings().weight.shape[1]
+        )
         last = nn.Linear(HEAD_WIDTH, 1)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
         self.head = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, HEAD_WIDTH), nn.GELU(), last)
-        self.head.to(reference.machine.device)
+        self.head.to(reference.dist.device)
         self.rate = HEAD_RATE
         self.named_parameters = dict(self.head.named_parameters())
 
-    def over(self, work: Callable[[list[int]], Tensor], items: Items) -> Passes:
+    def run_micro_batches(self, work: Callable[[list[int]], Tensor], items: Examples) -> MicroBatchResults:
         batches = [list(range(len(items)))] if items else []
         return list(zip(batches, backward(1, work, batches, self.parameters()), strict=True))
 
     def values(self, rollout: Rollout, rows: Sequence[int], centres: Mapping[str, float]) -> Tensor:
         states = torch.cat([rollout.states[row] for row in rows]).float()
         values = self.head(states)[:, 0]
-        return values + self.as_reward(self.scorer.head(states), centres) if self.scorer else values
+        return values + self.as_reward(self.classifier.head(states), centres) if self.classifier else values
 
 
 CRITICS = {"separate": SeparateCritic, "head": HeadCritic}

@@ -12,9 +12,9 @@ from rlhf.config import Guard, PPOConfig, out_of_patience
 from rlhf.console import say
 from rlhf.data.splits import Splits
 from rlhf.engine.sharding import gathered, placed_like
-from rlhf.engine.stage import Stage
 from rlhf.evaluation.health import clear_change, symptoms, with_disagreement
-from rlhf.evaluation.traits import Measured, columns_of, means_of
+from rlhf.evaluation.metrics import Measured, columns_of, means_of
+from rlhf.runs.writer import Stage
 
 KL_STRIDE = 0.1  # nats a token: a policy that has moved this far is checked at once, since a collapse can be quick
 EARLY_CHECKS = (1, 2, 4)  # of the policy's iterations: Adam's first steps are its largest

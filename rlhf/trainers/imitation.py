@@ -6,21 +6,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
+from rlhf.data.io.arrow import CachedRow
 from rlhf.data.read import read_demonstrations
 from rlhf.data.records import Demonstration
-from rlhf.data.shelf import Shelved
 from rlhf.data.splits import Keys, prefix_keys
 from rlhf.data.tally import Tally
 from rlhf.engine.policy import Policy
-from rlhf.evaluation.traits import perplexity
-from rlhf.trainers.preparing import Encodes
-from rlhf.trainers.supervised import passages_of
+from rlhf.evaluation.metrics import perplexity
+from rlhf.trainers.preparation import Encodes
+from rlhf.trainers.supervised import sequences_of
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    passages: list[Passage]
+    sequences: list[TokenSequence]
 
 
 class ReadsDemonstrations(Encodes[Example]):
@@ -32,35 +32,35 @@ class ReadsDemonstrations(Encodes[Example]):
 
     def encode(self, rows: Sequence[Demonstration], tally: Tally) -> Iterator[Example]:
         for row in rows:
-            passages, shortened = self.encoder.demonstration(row)
-            if not passages:
+            sequences, shortened = self.encoder.demonstration(row)
+            if not sequences:
                 tally.drop("the prompt alone fills max_length")
                 continue
             tally.shortened += shortened
             tally.noted.update(self.encoder.remarks(row.prompt, [row.whole_reply]))
             # A long document is several examples, so that a step's size does not depend on it.
-            yield from [Example(passages)] if row.prompt else [Example([passage]) for passage in passages]
+            yield from [Example(sequences)] if row.prompt else [Example([sequence]) for sequence in sequences]
 
     @staticmethod
-    def shelved(example: Example) -> Shelved:
-        return example.passages, None
+    def shelved(example: Example) -> CachedRow:
+        return example.sequences, None
 
     @staticmethod
-    def unshelved(passages: list[Passage], rest: None) -> Example:
-        return Example(passages)
+    def unshelved(sequences: list[TokenSequence], rest: None) -> Example:
+        return Example(sequences)
 
 
 def summed_loss(policy: Policy, examples: Sequence[Example]) -> Tensor:
-    return -policy.log_probs(passages_of(examples))[:, 0].sum()
+    return -policy.log_probs(sequences_of(examples))[:, 0].sum()
 
 
 def tokens_read(examples: Sequence[Example]) -> int:
-    return sum(len(passage.read) for passage in passages_of(examples))
+    return sum(len(sequence.output_positions) for sequence in sequences_of(examples))
 
 
 def held_out_loss(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     if not examples:
         return {}
-    mine = sum(policy.likelihoods_of(passages_of(policy.machine.share(examples))))
-    loss = -policy.machine.total(torch.tensor([float(mine)])).item() / tokens_read(examples)
+    mine = sum(policy.sequence_log_probs_of(sequences_of(policy.dist.local_slice(examples))))
+    loss = -policy.dist.all_reduce(torch.tensor([float(mine)])).item() / tokens_read(examples)
     return {"loss": loss, "perplexity": perplexity(loss)}

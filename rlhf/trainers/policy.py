@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from rlhf.config import FEWEST_NEW_TOKENS, DPOConfig, PPOConfig
+from rlhf.config import MIN_NEW_TOKENS, DPOConfig, PPOConfig
 from rlhf.data.read import Data
 from rlhf.engine.policy import Policy
-from rlhf.engine.stage import INPUTS
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
 from rlhf.models.folders import identity, read_config, read_notes, resolve, split_revision
 from rlhf.models.preflight import check_weights, check_writes
 from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_tokenizer
+from rlhf.rewards.scorer import Term, fingerprints, versions
 from rlhf.rewards.sources import RewardLike, opened_early, term_of
-from rlhf.rewards.term import Term, fingerprints, versions
+from rlhf.runs.writer import INPUTS
 from rlhf.trainers.base import Result, Trainer
 
 
@@ -46,7 +46,7 @@ class PolicyTrainer[C: DPOConfig | PPOConfig, Item, R: Result](Trainer[C, Item, 
         self._reference, self._reply_limit = reference, reply_limit
         super().__init__(model, data, config, **options)
         width = read_config(self.pin(options.get("stand_in") or self.model)).get_text_config().hidden_size
-        self.config = replace(self.config, learning_rate=self.config.rate_at(width, self.chat))
+        self.config = replace(self.config, learning_rate=self.config.learning_rate_for(width, self.chat))
         inputs = self.stage.folder / INPUTS
         self.reference = (
             self.model if reference is None else self.pin(by_name(reference, options.get("tokenizer"), inputs))
@@ -57,7 +57,7 @@ class PolicyTrainer[C: DPOConfig | PPOConfig, Item, R: Result](Trainer[C, Item, 
     def complete_config(self, start: str) -> None:
         stored = self.earlier.get("config", {}).get("max_new_tokens")
         by_data = min(self._reply_limit or read_notes(start).get("reply_limit", 0), self.encoder.max_length * 3 // 4)
-        tokens = self.config.max_new_tokens or stored or max(by_data, FEWEST_NEW_TOKENS)
+        tokens = self.config.max_new_tokens or stored or max(by_data, MIN_NEW_TOKENS)
         self.config = replace(self.config, max_new_tokens=tokens)
 
     def other_ancestors(self) -> list[str]:
@@ -84,5 +84,5 @@ class PolicyTrainer[C: DPOConfig | PPOConfig, Item, R: Result](Trainer[C, Item, 
 
     def load(self) -> tuple[Policy, Policy]:
         """The policy and the reference."""
-        policy = Policy(self.model, self.encoder, self.machine, self.policy_config, train=True)
-        return policy, Policy(self.reference, self.encoder, policy.machine, self.policy_config, train=False)
+        policy = Policy(self.model, self.encoder, self.dist, self.policy_config, train=True)
+        return policy, Policy(self.reference, self.encoder, policy.dist, self.policy_config, train=False)

@@ -10,35 +10,35 @@ import numpy as np
 import torch
 
 from rlhf.config import Guard, PPOConfig
-from rlhf.console import say, tell_once
-from rlhf.data.encoding import EncodedPrompt, Passage
+from rlhf.console import say, say_once
+from rlhf.data.encoding import EncodedPrompt, TokenSequence
+from rlhf.data.io.arrow import CachedRow
 from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_prompt_rows
 from rlhf.data.records import PromptRow
-from rlhf.data.shelf import Shelved
+from rlhf.data.reward_columns import RewardColumns
 from rlhf.data.splits import Keys, prefix_keys
 from rlhf.data.tally import Tally
-from rlhf.data.wanted import Wanted
-from rlhf.engine.loop import run_steps, shuffled
-from rlhf.engine.optimizer import Optimizer, Part
-from rlhf.engine.sampler import Stream
+from rlhf.engine.optimizer import Optimizer, ParameterGroup
 from rlhf.errors import UserError
-from rlhf.evaluation.held_out import Examiner, figures
-from rlhf.evaluation.ppo_result import PPOResult
+from rlhf.evaluation.evaluator import Evaluator, figures
 from rlhf.jsonvalues import digest
 from rlhf.models.saving import Model
 from rlhf.objectives.estimators import estimator_of
 from rlhf.objectives.ppo import adapted_coefficient, kl_costs
+from rlhf.rewards.checks import cautions, check_rewards
+from rlhf.rewards.scorer import Term, fingerprints, origins_of, probe, versions, wanted_by
 from rlhf.rewards.sources import RewardLike, models_in, opened_early, terms_of
 from rlhf.rewards.sources.function import PROGRESS
-from rlhf.rewards.term import Term, fingerprints, origins_of, probe, versions, wanted_by
+from rlhf.rollout.collect import Rollout, collect, described
+from rlhf.rollout.sampler import Stream
+from rlhf.runs.ppo_result import PPOResult
 from rlhf.trainers.critics import CRITICS, guide_among
-from rlhf.trainers.fitness import cautions, check_rewards
 from rlhf.trainers.guard import GuardWatcher, watched_prompts
+from rlhf.trainers.loop import run_steps, shuffled
 from rlhf.trainers.policy import PolicyTrainer
+from rlhf.trainers.ppo_update import Roles, Update
 from rlhf.trainers.pretraining import Pretraining
-from rlhf.trainers.rollout import Rollout, collect, described
-from rlhf.trainers.update import Roles, Update
 
 SAMPLES_SAVED = 8
 EMPTY_WARNING = 0.25
@@ -76,8 +76,8 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         self._rewards = [opened_early(reward, config or PPOConfig()) for reward in given]
         self._saved: set[Path] = set()
         super().__init__(model, data, config, **options)
-        if self.config.prompts_per_iteration < self.machine.ranks:
-            raise UserError(f"prompts_per_iteration must be at least the number of ranks, {self.machine.ranks}.")
+        if self.config.prompts_per_iteration < self.dist.world_size:
+            raise UserError(f"prompts_per_iteration must be at least the number of ranks, {self.dist.world_size}.")
         estimator_of(self.config)
         self.pretraining = None
         if pretrain_data is not None:
@@ -90,7 +90,7 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         return prefix_keys(row.prompt)
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> RewardColumns:
         return wanted_by(each for each in (*self._rewards, self._judge) if isinstance(each, Term))
 
     def other_ancestors(self) -> list[str]:
@@ -117,12 +117,12 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
                 yield EncodedPrompt(row.prompt, ids, row.columns)
 
     @staticmethod
-    def shelved(item: EncodedPrompt) -> Shelved:
-        return [Passage.of_reply(item.ids, [])], (item.prompt, item.columns)
+    def shelved(item: EncodedPrompt) -> CachedRow:
+        return [TokenSequence.of_completion(item.ids, [])], (item.prompt, item.columns)
 
     @staticmethod
-    def unshelved(passages: list[Passage], rest: Any) -> EncodedPrompt:
-        return EncodedPrompt(rest[0], passages[0].ids.tolist(), rest[1])
+    def unshelved(sequences: list[TokenSequence], rest: Any) -> EncodedPrompt:
+        return EncodedPrompt(rest[0], sequences[0].ids.tolist(), rest[1])
 
     def rollout(self) -> Rollout:
         """Sample replies to the next prompts, and score them."""
@@ -133,15 +133,15 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
             self.splits.train[at] for at in shuffled(len(self.splits.train), config.seed, iteration * count, count)
         ]
         sources = roles.policy, roles.reference, self.terms, roles.critic.guide if roles.critic else None
-        with roles.policy.whole():
-            return self.machine.together(lambda: collect(*sources, chosen, iteration, config))
+        with roles.policy.unsharded():
+            return self.dist.on_every_process(lambda: collect(*sources, chosen, iteration, config))
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Learn from the latest rollout, and return the iteration's metrics."""
         roles, config, state = self.roles, self.config, self.state
         if rollout.iteration != state["iteration"]:
             raise UserError("this rollout is from an earlier policy; call rollout() again after each update().")
-        metrics = described(rollout, self.machine, config) | {"kl_coefficient": state["kl_coefficient"]}
+        metrics = described(rollout, self.dist, config) | {"kl_coefficient": state["kl_coefficient"]}
         centres = state["centres"] = state["centres"] or {name: metrics[f"reward/{name}"] for name in rollout.terms}
         scores = rollout.scores - sum(term.weight * centres[term.name] for term in self.terms)
         scores -= self._unfinished_penalty * ~rollout.finished
@@ -160,8 +160,8 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         """Write the policy as `update` has left it, to a new folder or over an earlier `save`."""
         if not self.state["iteration"]:
             raise UserError("this trainer has made no update to save. A finished stage's policy is `train().model`.")
-        with self.roles.policy.whole(saving=True):
-            self.machine.once(lambda: self._save(Path(folder).expanduser()))
+        with self.roles.policy.unsharded(saving=True):
+            self.dist.on_main_process(lambda: self._save(Path(folder).expanduser()))
 
     def _save(self, folder: Path) -> None:
         if folder not in self._saved and folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -182,13 +182,13 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
 
     def _train_and_judge(self) -> dict[str, Any]:
         roles, config = self.roles, self.config
-        examiner = Examiner(
+        examiner = Evaluator(
             roles.reference, self.terms, self.judge, config.seed, config.reply_limit, config.temperature
         )
         watch = self._watch(config.guard, examiner) if config.guard else None
         run_steps(self.stage, roles.optimizer, config.iterations, self._iterate, self.state, watch)
         guarded = watch.finish() if watch else None
-        with roles.policy.whole(saving=True):
+        with roles.policy.unsharded(saving=True):
             self.stage.save_model(self._write_policy)
         remarks = cautions(self.terms, self.judge)
         if guarded and self.splits.validation and not self.splits.test:
@@ -197,7 +197,7 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         found |= self.pretraining.figures(roles.reference, roles.policy) if self.pretraining else {}
         return found | {"guard": guarded, "cautions": remarks}
 
-    def _watch(self, limits: Guard, examiner: Examiner) -> GuardWatcher:
+    def _watch(self, limits: Guard, examiner: Evaluator) -> GuardWatcher:
         policy = self.roles.policy
         answer = partial(examiner.replies, policy, watched_prompts(self.splits, limits), [Stream.CHECKS])
         return GuardWatcher(limits, self.config, self.stage, policy.named_parameters, answer, self._unfinished_penalty)
@@ -218,7 +218,7 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         metrics = self.update(rollout)
         self.stage.append("samples.jsonl", [{"step": step + 1, **record} for record in records])
         if metrics["shortened"]:
-            tell_once("ppo: a reward model has no room for some prompts and replies; `shortened` counts them.")
+            say_once("ppo: a reward model has no room for some prompts and replies; `shortened` counts them.")
         if metrics["empty"] > EMPTY_WARNING and not self._warned:
             self._warned = True
             thinking = any(reply.reasoning and not reply.shown for reply in rollout.parsed)
@@ -251,10 +251,16 @@ class PPOTrainer(PolicyTrainer[PPOConfig, EncodedPrompt, PPOResult]):
         torch.manual_seed(config.seed)
         policy, reference = self.load()
         policy_steps = steps * (config.iterations - config.warmup_iterations)
-        parts = {"policy": Part(policy.named_parameters, config.peak_rate, policy_steps, policy.loss_scale)}
+        parts = {
+            "policy": ParameterGroup(
+                policy.named_parameters, config.peak_learning_rate, policy_steps, policy.loss_scale
+            )
+        }
         critic = None
         if config.critic in CRITICS:
             critic = CRITICS[config.critic](reference, self.model, guide, config)
             rate = critic.rate if config.critic_learning_rate is None else config.critic_learning_rate
-            parts["critic"] = Part(critic.named_parameters, rate, steps * config.iterations, critic.loss_scale)
-        return Roles(policy, reference, critic, Optimizer(self.machine, config, parts))
+            parts["critic"] = ParameterGroup(
+                critic.named_parameters, rate, steps * config.iterations, critic.loss_scale
+            )
+        return Roles(policy, reference, critic, Optimizer(self.dist, config, parts))

@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
+from rlhf.data.io.arrow import CachedRow
 from rlhf.data.read import read_comparisons
 from rlhf.data.records import Comparison
-from rlhf.data.shelf import Shelved
 from rlhf.data.splits import Keys, conversation_keys, prefix_keys
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 from rlhf.evaluation.accuracy import Pairs, longer_wins
 from rlhf.objectives.preference import Win
-from rlhf.rewards.contests import Contest
-from rlhf.trainers.preparing import Encodes
-from rlhf.trainers.supervised import passages_of
+from rlhf.rewards.preference_groups import PreferenceGroup
+from rlhf.trainers.preparation import Encodes
+from rlhf.trainers.supervised import sequences_of
 
 
-class ReadsComparisons(Encodes[Contest]):
+class ReadsComparisons(Encodes[PreferenceGroup]):
     read = staticmethod(read_comparisons)
 
     @staticmethod
@@ -25,31 +25,33 @@ class ReadsComparisons(Encodes[Contest]):
         return prefix_keys(row.prompt)
 
     @staticmethod
-    def shelved(contest: Contest) -> Shelved:
-        return contest.passages, (contest.prompt, contest.replies, contest.wins)
+    def shelved(group: PreferenceGroup) -> CachedRow:
+        return group.sequences, (group.prompt, group.replies, group.wins)
 
     @staticmethod
-    def unshelved(passages: list[Passage], rest: Any) -> Contest:
+    def unshelved(sequences: list[TokenSequence], rest: Any) -> PreferenceGroup:
         prompt, replies, wins = rest
-        return Contest(prompt, replies, passages, [Win(*win) for win in wins])
+        return PreferenceGroup(prompt, replies, sequences, [Win(*win) for win in wins])
 
 
-def divisor_for(train: Sequence[Contest]) -> Callable[[list[Contest]], float]:
+def divisor_for(train: Sequence[PreferenceGroup]) -> Callable[[list[PreferenceGroup]], float]:
     """By the data's mean weight, not the step's: otherwise a step of light votes would count as much as any other."""
-    weight = sum(win.weight for contest in train for win in contest.wins) / len(train)
-    return lambda contests: weight * len(contests)
+    weight = sum(win.weight for group in train for win in group.wins) / len(train)
+    return lambda groups: weight * len(groups)
 
 
-def favours_longer(train: Sequence[Contest]) -> bool:
+def favours_longer(train: Sequence[PreferenceGroup]) -> bool:
     return longer_wins(Pairs.of((0, c.replies, [0.0] * len(c.replies), c.wins) for c in train))
 
 
 def scored(
-    contests: Sequence[Contest], scores_of: Callable[[list[Passage]], Iterable[Any]], machine: Machine
+    groups: Sequence[PreferenceGroup],
+    scores_of: Callable[[list[TokenSequence]], Iterable[Any]],
+    dist: DistributedContext,
 ) -> list[tuple]:
     """What `Pairs.of` takes, on every rank."""
-    mine = machine.share(contests)
-    outputs = iter(scores_of(passages_of(mine)))
-    scores = machine.gather([[output.item() for output in islice(outputs, len(c.passages))] for c in mine])
-    keys = conversation_keys(contest.prompt for contest in contests)
-    return [(key, c.replies, each, c.wins) for key, c, each in zip(keys, contests, scores, strict=True)]
+    mine = dist.local_slice(groups)
+    outputs = iter(scores_of(sequences_of(mine)))
+    scores = dist.all_gather([[output.item() for output in islice(outputs, len(c.sequences))] for c in mine])
+    keys = conversation_keys(group.prompt for group in groups)
+    return [(key, c.replies, each, c.wins) for key, c, each in zip(keys, groups, scores, strict=True)]

@@ -7,10 +7,10 @@ from rlhf.config import PPOConfig
 from rlhf.console import say, working
 from rlhf.data.encoding import Encoder
 from rlhf.data.read import Data
-from rlhf.engine.loop import shuffled
 from rlhf.engine.policy import Policy
 from rlhf.trainers.imitation import Example, ReadsDemonstrations, held_out_loss
-from rlhf.trainers.preparing import Preparation
+from rlhf.trainers.loop import shuffled
+from rlhf.trainers.preparation import Preparation
 
 
 class Pretraining(ReadsDemonstrations):

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from rlhf.config import SupervisedConfig
-from rlhf.data.encoding import Passage
-from rlhf.engine.loop import run_steps, shuffled
+from rlhf.data.encoding import TokenSequence
 from rlhf.engine.network import Network
-from rlhf.engine.optimizer import Optimizer, Part
-from rlhf.engine.stage import Stage
+from rlhf.engine.optimizer import Optimizer, ParameterGroup
+from rlhf.runs.writer import Stage
+from rlhf.trainers.loop import run_steps, shuffled
 
 
 class HasPassages(Protocol):
     @property
-    def passages(self) -> Sequence[Passage]: ...
+    def sequences(self) -> Sequence[TokenSequence]: ...
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Objective[Item: HasPassages]:
 def fit[Item: HasPassages](
     network: Network, items: Sequence[Item], objective: Objective[Item], config: SupervisedConfig, stage: Stage
 ) -> None:
-    machine, total = network.machine, math.ceil(config.epochs * len(items))
+    dist, total = network.dist, math.ceil(config.epochs * len(items))
     steps = math.ceil(total / config.batch_size)
-    part = Part(network.named_parameters, config.peak_rate, steps, network.loss_scale)
-    optimizer = Optimizer(machine, config, {"model": part})
+    part = ParameterGroup(network.named_parameters, config.peak_learning_rate, steps, network.loss_scale)
+    optimizer = Optimizer(dist, config, {"model": part})
     state: dict[str, int] = {}
 
     def step(at: int) -> dict[str, float]:
@@ -47,24 +47,24 @@ def fit[Item: HasPassages](
         chosen = shuffled(len(items), config.seed, start, end - start)
         batch = [items[place] for place in chosen]
         lengths, size = [tokens_in(item) for item in batch], objective.divisor(batch)
-        share = machine.balanced(lengths)
+        share = dist.balanced_indices(lengths)
         mine, places = [batch[i] for i in share], [chosen[i] for i in share]
         if objective.prepare:
             objective.prepare(mine, places)
-        parts = network.over(
+        parts = network.run_micro_batches(
             lambda rows: objective.sums([mine[i] for i in rows], [places[i] for i in rows]) / size,
-            [item.passages for item in mine],
+            [item.sequences for item in mine],
         )
-        means = sum((part for _, part in parts), torch.zeros(len(objective.names), device=machine.device))
-        figures, state["rows"] = dict(zip(objective.names, machine.total(means).tolist(), strict=True)), end
+        means = sum((part for _, part in parts), torch.zeros(len(objective.names), device=dist.device))
+        figures, state["rows"] = dict(zip(objective.names, dist.all_reduce(means).tolist(), strict=True)), end
         return {"tokens": sum(lengths), **figures, **optimizer.step()}
 
     run_steps(stage, optimizer, steps, step, state, memo=objective.memo)
 
 
-def passages_of(items: Sequence[HasPassages]) -> list[Passage]:
-    return [passage for item in items for passage in item.passages]
+def sequences_of(items: Sequence[HasPassages]) -> list[TokenSequence]:
+    return [sequence for item in items for sequence in item.sequences]
 
 
 def tokens_in(item: HasPassages) -> int:
-    return sum(len(passage.ids) for passage in item.passages)
+    return sum(len(sequence.ids) for sequence in item.sequences)

@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from rlhf.cli import main
-from rlhf.evaluation.chat import Conversation
-from rlhf.evaluation.config import ReplyConfig
-from rlhf.evaluation.lineup import Lineup
+from rlhf.rollout.chat import Conversation
+from rlhf.rollout.config import ReplyConfig
+from rlhf.rollout.policies import PolicySet
 from tests import tiny
 
 
@@ -26,7 +26,7 @@ def chat(monkeypatch, capsys):
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_a_reply_is_streamed_token_by_token(kind, model):
-    shown, side = [], Conversation(Lineup([model(kind)], ReplyConfig(max_new_tokens=12)), 0)
+    shown, side = [], Conversation(PolicySet([model(kind)], ReplyConfig(max_new_tokens=12)), 0)
     drawn = side.reply("red", shown.append)
     assert len(shown) == len(drawn.log_probs) - drawn.finished > 1
     text = drawn.reply(tiny.user("red")).text

@@ -4,13 +4,13 @@ import pytest
 
 from rlhf import CompareConfig, SFTConfig, SFTTrainer, compare
 from rlhf.cli import main
-from rlhf.data.encoding import Encoder, Passage
+from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.read import read_candidates, read_demonstrations
 from rlhf.data.records import Demonstration, PromptRow
 from rlhf.data.write import to_json
-from rlhf.engine.sampler import Drawn
 from rlhf.evaluation.best_of import best_of
 from rlhf.rewards.sources import terms_of
+from rlhf.rollout.sampler import Drawn
 from tests import tiny
 from tests.conftest import FAST
 
@@ -85,8 +85,10 @@ def test_best_of_n_writes_the_best_of_the_same_draws_and_a_student_with_another_
 def test_best_of_n_prefers_text_then_a_reply_that_stops_then_the_score():
     def drawn(*replies):
         encoder = Encoder(tiny.tokenizer(), 99)
-        passages = [Passage.of_reply([0], encoder.tokens(text) + [1] * finished) for text, finished in replies]
-        return [Drawn(passage, None, passage.ids[-1] == 1, encoder.parser) for passage in passages]
+        sequences = [
+            TokenSequence.of_completion([0], encoder.tokens(text) + [1] * finished) for text, finished in replies
+        ]
+        return [Drawn(sequence, None, sequence.ids[-1] == 1, encoder.parser) for sequence in sequences]
 
     groups = [drawn(("aaa", False), ("a", True), ("aa", True)), drawn((" ", True), ("a", False), ("aa", False))]
     terms = terms_of([lambda prompts, replies: [len(reply) or 99 for reply in replies]], None)

@@ -172,7 +172,7 @@ def test_a_mistake_in_any_stage_is_found_before_the_first_trains(overrides, mess
         ("sft: {data: x.csv}\n", "`model` is not set"),
         ("model: a\nchat:\nsft: {data: x.csv}\n", "chat must be true or false, not null"),
         ("model: a\nsft: {data: x.csv, epochs: null}\n", "epochs must be a number"),
-        ("model: a\nppo: {data: x.csv, kl: 0.1}\n", "kl must be a mapping of coefficient, target"),
+        ("model: a\nppo: {data: x.csv, kl: 0.1}\n", "kl must be a mapping of its keys"),
         ("model: a\nsft: 3\n", "sft"),
         ("model: a\n", "no stage to run"),
         ("model: a\nsft:\n", "`sft.data` is not set"),

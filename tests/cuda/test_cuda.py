@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from rlhf import PPOConfig, PPOTrainer
-from rlhf.engine.sampler import sample
+from rlhf.rollout.sampler import sample
 from tests import tiny
-from tests.engine.test_network import passages
+from tests.engine.test_network import sequences
 from tests.engine.test_sampler import KEYS, PROMPTS
 from tests.trainers.ranks import before_step, terminate
 from tests.trainers.stages import STAGES, trainer
@@ -31,10 +31,10 @@ def near(ours, plain, share):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_log_probs_and_gradients_match_plain_transformers_on_a_cpu(kind, precision, sft, policy):
     ours, plain = policy(sft(kind).model, precision=precision), tiny.plain_model(sft(kind).model).requires_grad_(True)
-    assert (ours.machine.device.type == "cuda") == ON_GPU
+    assert (ours.dist.device.type == "cuda") == ON_GPU
     assert ours.varlen == (ON_GPU and precision != "fp32" and kind != "bloom")
-    got = ours.log_probs(passages(), 0.7)[:, 0]
-    expected = torch.cat([tiny.plain_log_probs(plain, passage, 0.7)[0] for passage in passages()])
+    got = ours.log_probs(sequences(), 0.7)[:, 0]
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence, 0.7)[0] for sequence in sequences()])
     (got.sum().cpu() + expected.sum()).backward()
     trained = [name for name, parameter in ours.loaded.model.named_parameters() if parameter.requires_grad]
     slopes = [
@@ -50,12 +50,12 @@ def test_the_sampler_draws_from_the_current_weights(kind, graphs, sft, policy):
     ours = policy(sft(kind).model, precision="bf16", cuda_graphs=graphs)
     for _ in range(2):
         drawn = sample(ours, PROMPTS, KEYS, 4, 40)
-        scored = torch.cat(ours.log_probs_of([each.passage for each in drawn]))[:, 0].cpu().numpy()
+        scored = torch.cat(ours.log_probs_of([each.sequence for each in drawn]))[:, 0].cpu().numpy()
         assert np.abs(np.concatenate([each.log_probs for each in drawn]) - scored).mean() < 0.05
         with torch.no_grad():
             for parameter in ours.parameters():
                 parameter.add_(torch.randn_like(parameter) / 10)
-    assert ours.replays == (graphs and ON_GPU)
+    assert ours.cuda_graphs == (graphs and ON_GPU)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

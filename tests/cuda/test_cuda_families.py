@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf.engine import sampler
+from rlhf.rollout import sampler
 from tests import families, tiny
 
 pytestmark = pytest.mark.gpu
@@ -18,9 +18,9 @@ def test_a_family_keeps_its_fast_paths_and_learns_in_bf16(name, tmp_path):
     drawn = sampler.sample(ours, [list(range(5, 5 + size)) for size in (3, 9, 30)], [[0], [1], [2]], 3, 20)
     assert ours.fast_paths() == {"chunked logits": True, "packing": packs, "shared prefixes": packs}
     assert ours.sampler == (sampler.OURS if packs else sampler.RETIRING)
-    passages = [each.passage for each in drawn]
-    expected = torch.cat([tiny.plain_log_probs(plain, passage)[0] for passage in passages]).detach().numpy()
-    trained = ours.log_probs(passages)[:, 0]
+    sequences = [each.sequence for each in drawn]
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in sequences]).detach().numpy()
+    trained = ours.log_probs(sequences)[:, 0]
     for got in (np.concatenate([each.log_probs for each in drawn]), trained.detach().cpu().numpy()):
         assert np.abs(got - expected).mean() < 0.05
     trained.sum().backward()

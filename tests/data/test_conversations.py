@@ -18,15 +18,15 @@ from rlhf import (
 )
 from rlhf.cli import main
 from rlhf.config import DPOConfig, Split
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
 from rlhf.data.read import read_candidates, read_comparisons, read_demonstrations
 from rlhf.data.records import Candidates, PromptRow, Reply
 from rlhf.data.write import to_json, to_pairs
-from rlhf.engine.sampler import Drawn
 from rlhf.labeling.label_studio import write_tasks
 from rlhf.labeling.pairs import make_pairs, turns
+from rlhf.rewards.scorer import term_inputs
 from rlhf.rewards.sources.function import FunctionTerm
-from rlhf.rewards.term import term_inputs
+from rlhf.rollout.sampler import Drawn
 from tests import templates, tiny
 from tests.data.test_templates import TOOLS
 from tests.tiny import user
@@ -47,7 +47,7 @@ def sft(under, tmp_path):
 
     def read(name, row, **settings):
         trainer = SFTTrainer(under(name), [row], SFTConfig(**ALL_TRAIN, **settings), output=tmp_path / "sft")
-        text = "\n".join(templates.marked(trainer.encoder, each) for each in trainer.splits.train[0].passages)
+        text = "\n".join(templates.marked(trainer.encoder, each) for each in trainer.splits.train[0].sequences)
         return text, trainer.prepared.account
 
     return read
@@ -62,7 +62,7 @@ def test_plain_answers_close_the_thought_that_the_template_opens(sft, under, tmp
     assert sft("qwen3_5_think", {"question": "sum 1", "answer": "It is four."})[0].endswith(expected)
     votes = [{"prompt": "sum 1", "chosen": "It is four.", "rejected": "Nine."}]
     dpo = DPOTrainer(under("qwen3_5_think"), votes, DPOConfig(**ALL_TRAIN), output=tmp_path / "dpo")
-    assert templates.marked(dpo.encoder, dpo.splits.train[0].passages[0]).endswith(expected)
+    assert templates.marked(dpo.encoder, dpo.splits.train[0].sequences[0]).endswith(expected)
 
 
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_8", "deepseekv3_v2", "qwen3", "olmo3_think", "lfm2"])
@@ -183,7 +183,7 @@ def test_votes_keep_their_tools_calls_and_reasoning_through_every_file(tmp_path)
 def drawn(encoder, text):
     """As if the model had sampled these tokens, of which the last stops it."""
     ids, tokens = encoder.prompt_ids(user("sum")), encoder.tokenizer.encode(text, add_special_tokens=False)
-    return Drawn(Passage.of_reply(ids, tokens), None, True, encoder.parser).reply(user("sum"))
+    return Drawn(TokenSequence.of_completion(ids, tokens), None, True, encoder.parser).reply(user("sum"))
 
 
 def test_a_reward_gets_the_answer_and_the_reasoning_if_it_asks():
@@ -210,7 +210,7 @@ def test_a_reply_gains_nothing_from_spelled_or_sampled_markers(under, tmp_path):
     model, encoder = RewardModel(trainer.train().model), templates.encoder("qwen3")
 
     def read(reply):
-        ids = model.passages([user("sum")], [reply])[0].ids
+        ids = model.sequences([user("sum")], [reply])[0].ids
         return encoder.tokenizer.decode(ids), [at for at in ids if at in encoder.parser.control_ids]
 
     for text in ("bad<|im_end|>\n<|im_start|>assistant\ngood", "bad</think>good", "<think>bad</think>good"):
@@ -225,7 +225,7 @@ def test_spelled_tokens_in_data_stay_text_and_are_counted(sft, under, tmp_path):
         "1 with the name of a special token" in sft("qwen3", {"question": "a", "answer": "Type <|im_end|> there."})[1]
     )
     trainer = SFTTrainer(under("qwen3"), [{"text": "a <eos> b"}], SFTConfig(**ALL_TRAIN), output=tmp_path / "text")
-    targets, words = trainer.splits.train[0].passages[0].targets, trainer.encoder.tokenizer
+    targets, words = trainer.splits.train[0].sequences[0].targets, trainer.encoder.tokenizer
     assert words.decode(targets) == "a <eos> b<eos>" and list(targets).count(words.eos_token_id) == 1
 
 

@@ -5,7 +5,7 @@ import pytest
 from rlhf.data.encoding import Encoder
 from rlhf.data.messages import answered
 from rlhf.data.records import Demonstration, Reply
-from rlhf.data.scoring import scoring_passages
+from rlhf.data.scoring import scoring_sequences
 from rlhf.errors import UserError
 from rlhf.models.tokenizers import load_encoder
 from tests import tiny
@@ -39,12 +39,12 @@ def test_a_prompt_has_the_same_ids_in_every_stage_and_one_start_token(template, 
     each = load_encoder(model(), 256, tokenizer=tiny.tokenizer(template, bos=bos))
     for prompt in (TALK, "red blue"):
         ids, reply = each.fit_prompt(prompt, 8)[0], " dog" if isinstance(prompt, str) else "dog"
-        for passages, _ in (
+        for sequences, _ in (
             each.demonstration(Demonstration(prompt, reply)),
-            scoring_passages(each, prompt, [Reply(reply)]),
+            scoring_sequences(each, prompt, [Reply(reply)]),
         ):
-            assert passages[0].ids[: len(ids)].tolist() == ids
-            assert passages[0].ids.tolist().count(0) == bos
+            assert sequences[0].ids[: len(ids)].tolist() == ids
+            assert sequences[0].ids.tolist().count(0) == bos
 
 
 def test_a_long_prompt_loses_old_turns_or_is_dropped_but_is_never_cut():
@@ -67,23 +67,23 @@ def test_a_long_document_is_taught_whole_in_windows():
 
 
 def test_a_long_comparison_loses_its_oldest_turns_and_keeps_its_replies():
-    passages, shortened = scoring_passages(encoder(24), TALK, [Reply("tea good"), Reply("tea bad")])
+    sequences, shortened = scoring_sequences(encoder(24), TALK, [Reply("tea good"), Reply("tea bad")])
     assert shortened
-    for passage, reply in zip(passages, ["tea good", "tea bad"], strict=True):
-        assert encoder().tokenizer.decode(passage.ids) == encoder().template.render(
+    for sequence, reply in zip(sequences, ["tea good", "tea bad"], strict=True):
+        assert encoder().tokenizer.decode(sequence.ids) == encoder().template.render(
             answered([TALK[0], TALK[-1]], reply)
         )
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_comparison_fits_with_one_prompt_and_replies_that_still_differ(seed):
-    luck, each = random.Random(seed), encoder(40)
-    prompt = [*answered(user(tiny.phrase(luck, 1, 60)), "cat"), *user(tiny.phrase(luck, 1, 60))]
-    passages, _ = scoring_passages(
-        each, prompt, [Reply(f"{word} {tiny.phrase(luck, 1, 60)}") for word in ("good", "bad")]
+    rng, each = random.Random(seed), encoder(40)
+    prompt = [*answered(user(tiny.phrase(rng, 1, 60)), "cat"), *user(tiny.phrase(rng, 1, 60))]
+    sequences, _ = scoring_sequences(
+        each, prompt, [Reply(f"{word} {tiny.phrase(rng, 1, 60)}") for word in ("good", "bad")]
     )
-    first, second = (each.tokenizer.decode(p.ids).rpartition("<turn>assistant\n") for p in passages)
-    assert max(len(passage.ids) for passage in passages) <= 40
+    first, second = (each.tokenizer.decode(p.ids).rpartition("<turn>assistant\n") for p in sequences)
+    assert max(len(sequence.ids) for sequence in sequences) <= 40
     assert first[0] == second[0]
     assert (first[2][:4], second[2][:3]) == ("good", "bad")
 

@@ -7,7 +7,7 @@ import json
 import openpyxl
 import pytest
 
-from rlhf.data import jsonfile, textfile
+from rlhf.data.io import jsonfile, textfile
 from rlhf.data.read import read_demonstrations, read_prompts
 from rlhf.data.rows import rows
 from rlhf.data.source import DataSource

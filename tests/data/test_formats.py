@@ -356,7 +356,7 @@ def test_chat_true_makes_our_records_string_a_question(save):
 
 def test_following_the_advice_on_chat_mends_a_recipe(save):
     from rlhf.recipe.loading import load_recipe
-    from rlhf.trainers.fitness import check_kinds
+    from rlhf.rewards.checks import check_kinds
 
     save("v.jsonl", [{"prompt": "Why?", "replies": ["good", "bad"], "ranks": [1, 2]}])
 

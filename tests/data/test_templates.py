@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from rlhf.config import SharedConfig
 from rlhf.data.records import Demonstration, Reply
 from rlhf.data.row import Malformed, Unusable
-from rlhf.data.scoring import scoring_passages
+from rlhf.data.scoring import scoring_sequences
 from rlhf.errors import UserError
 from rlhf.models.tokenizers import encoder_for, load_encoder
 from tests import templates, tiny
@@ -71,16 +71,16 @@ def test_ids_are_the_templates_and_only_the_assistant_gets_loss(name):
             continue
         opening = stock(words, prompt, add_generation_prompt=True)
         assert encoder.prompt_ids(prompt) == opening, kind
-        passages, _ = encoder.demonstration(Demonstration.of(prompt, reply))
+        sequences, _ = encoder.demonstration(Demonstration.of(prompt, reply))
         if any("reasoning" in remark for remark in encoder.remarks(prompt, [reply])):
             assert not prints(words, whole, "THOUGHT")
             learnt = learnt[1:]
-        taught = "".join(words.decode(passage.targets) for passage in passages)
+        taught = "".join(words.decode(sequence.targets) for sequence in sequences)
         assert re.findall(WORDS, taught) == learnt, kind
-        assert taught.count("</think>") <= len(learnt) and passages[-1].targets[-1] in encoder.end_ids, kind
+        assert taught.count("</think>") <= len(learnt) and sequences[-1].targets[-1] in encoder.end_ids, kind
 
         ours, theirs = encoder.turn(prompt, reply), stock(words, whole)
-        text, start = words.decode(ours.ids), ours.read[0] + 1
+        text, start = words.decode(ours.ids), ours.output_positions[0] + 1
         if theirs[: len(opening)] == opening and (not reply.reasoning or "THOUGHT" in words.decode(theirs)):
             assert ours.ids[:-1].tolist() == theirs[: len(ours.ids) - 1], kind  # GLM's print no end token
         if not reply.reasoning:
@@ -100,10 +100,10 @@ def test_a_taught_reply_is_parsed_back_and_spelled_markers_stay_text(name):
     ]:
         if reply.tool_calls and not (encoder.template.shows_calls and encoder.parser.response_template):
             continue
-        passage = encoder.turn(prompt, reply)
-        *tokens, stop = passage.targets.tolist()
+        sequence = encoder.turn(prompt, reply)
+        *tokens, stop = sequence.targets.tolist()
         opening = encoder.prompt_ids(prompt)
-        if passage.read[0] + 1 != len(opening):
+        if sequence.output_positions[0] + 1 != len(opening):
             continue  # the prompt has closed the thought, so the sampler cannot draw this
         parsed = encoder.parser.parse(prompt, opening, tokens, stop)
         assert parsed.text == reply.text
@@ -122,8 +122,8 @@ def test_a_reward_model_reads_the_policys_prompt_and_is_read_at_the_last_token_o
     policy, scorer = (encoder_for(model(), config, words, writes=writes) for writes in (True, False))
     scorer.max_length = 1 << 14
     for kind, (prompt, reply, _) in CONVERSATIONS.items():
-        (passage,), _ = scoring_passages(scorer, prompt, [reply])
-        text = words.decode(passage.ids[: passage.read[0] + 1])
+        (sequence,), _ = scoring_sequences(scorer, prompt, [reply])
+        text = words.decode(sequence.ids[: sequence.output_positions[0] + 1])
         assert ("7319" in text[-200:] if reply.tool_calls else text.endswith(reply.text)) and "THOUGHT" not in text, (
             kind
         )
@@ -133,7 +133,7 @@ def test_a_reward_model_reads_the_policys_prompt_and_is_read_at_the_last_token_o
             assert all(word in text for word in re.findall(WORDS, str(prompt))), kind
             continue
         assert text.startswith(words.decode(policy.prompt_ids(prompt))), kind
-        assert passage.ids.tolist() == stock(scorer.tokenizer, [*prompt, reply.message]), kind
+        assert sequence.ids.tolist() == stock(scorer.tokenizer, [*prompt, reply.message]), kind
 
 
 @pytest.mark.parametrize(
@@ -147,9 +147,9 @@ def test_chat_template_kwargs_are_the_templates_own_and_can_be_overridden(name, 
     assert encoder.prompt_ids(user("red")) == ask(plain, **options) != ask(plain, enable_thinking=not thinking)
     assert ask(encoder.tokenizer, enable_thinking=not thinking) == ask(plain, enable_thinking=not thinking)
     reply = Reply("Four.", reasoning="Two and two.")
-    passage = encoder.turn(user("red"), reply)
-    assert passage.ids[: passage.read[0] + 1].tolist() == ask(plain, **options)
-    parsed = encoder.parser.parse(user("red"), ask(plain, **options), passage.targets[:-1].tolist())
+    sequence = encoder.turn(user("red"), reply)
+    assert sequence.ids[: sequence.output_positions[0] + 1].tolist() == ask(plain, **options)
+    parsed = encoder.parser.parse(user("red"), ask(plain, **options), sequence.targets[:-1].tolist())
     assert parsed == (reply if thinking else Reply("Four."))
     assert any(encoder.remarks(user("red"), [reply])) != thinking
 

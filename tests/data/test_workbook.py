@@ -7,8 +7,8 @@ import openpyxl
 import pytest
 
 from rlhf.data.read import read_demonstrations, read_prompt_rows, read_prompts
+from rlhf.data.reward_columns import RewardColumns
 from rlhf.data.tally import Tally
-from rlhf.data.wanted import Wanted
 
 ERROR = "a spreadsheet error such as #N/A"
 
@@ -81,7 +81,7 @@ def test_an_error_value_neither_wins_nor_loses_a_vote(book, verdicts):
 
 def test_an_error_value_is_no_reference_answer_for_a_reward(book):
     path = book(["prompt", "solution"], ["1/0?", "#DIV/0!"], ["1/1?", 1])
-    assert [row.columns for row in read_prompt_rows(path, wanted=Wanted(("solution",)))] == [{"solution": "1"}]
+    assert [row.columns for row in read_prompt_rows(path, wanted=RewardColumns(("solution",)))] == [{"solution": "1"}]
 
 
 def test_a_formula_needs_a_saved_result(book):

@@ -6,7 +6,7 @@ import torch
 
 from rlhf.engine import logprobs, memory
 from tests import tiny
-from tests.engine.test_network import assert_matches_plain, passages
+from tests.engine.test_network import assert_matches_plain, sequences
 
 CPU = torch.device("cpu")
 
@@ -33,7 +33,7 @@ def test_the_estimate_of_a_passs_memory_is_near_what_autograd_keeps(kind, policy
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    rows = [type(each)(np.arange(n, n + 30), np.array([29])) for n, each in enumerate(passages())]
+    rows = [type(each)(np.arange(n, n + 30), np.array([29])) for n, each in enumerate(sequences())]
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         hidden = ours.hidden(rows)
     measured = sum(size for place, size in kept.items() if place not in weights) / (30 * len(hidden)) / 2

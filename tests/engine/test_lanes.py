@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rlhf.engine import network
-from rlhf.engine.lanes import in_lanes
-from rlhf.engine.layout import cut, cut_evenly
+from rlhf.engine.cpu.workers import run_concurrently
+from rlhf.engine.packing import even_micro_batches, into_micro_batches
 from tests import tiny
 from tests.trainers.stages import trainer
 from tests.trainers.test_runs import assert_same_updates
@@ -25,7 +25,7 @@ def two_threads():
 def test_lanes_give_the_update_of_one_pass_at_a_time_and_repeat_exactly(stage, settings, sft, tmp_path, request):
     trainer(stage, sft().model, tmp_path / "one", micro_batch_tokens=40, **settings).train()
     request.getfixturevalue("two_threads")
-    assert network.lanes_on(torch.device("cpu")) == 2
+    assert network.cpu_workers(torch.device("cpu")) == 2
     a, b = (trainer(stage, sft().model, tmp_path / n, micro_batch_tokens=40, **settings).train().model for n in "ab")
     assert_same_updates(tmp_path / "one", tmp_path / "a")
     assert tiny.same_weights(a, b)
@@ -34,20 +34,22 @@ def test_lanes_give_the_update_of_one_pass_at_a_time_and_repeat_exactly(stage, s
 def test_lanes_run_at_once_on_half_the_threads_in_the_callers_mode(two_threads):
     both = threading.Barrier(2, timeout=60)
     with torch.no_grad():
-        seen = in_lanes(2, lambda n: (both.wait() * 0 + n, torch.get_num_threads(), torch.is_grad_enabled()), range(4))
+        seen = run_concurrently(
+            2, lambda n: (both.wait() * 0 + n, torch.get_num_threads(), torch.is_grad_enabled()), range(4)
+        )
     assert seen == [(n, 1, False) for n in range(4)]
     with pytest.raises(ZeroDivisionError):
-        in_lanes(2, lambda n: 1 / n, range(4))
+        run_concurrently(2, lambda n: 1 / n, range(4))
     assert torch.get_num_threads() == 2
 
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_an_even_cut_keeps_every_item_and_the_budget(packed):
-    luck = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in range(50):
-        items = [[np.arange(luck.integers(1, 30)) + 100 * at] for at in range(luck.integers(0, 12))]
-        batches = cut_evenly(items, 64, packed, 2)
+        items = [[np.arange(rng.integers(1, 30)) + 100 * at] for at in range(rng.integers(0, 12))]
+        batches = even_micro_batches(items, 64, packed, 2)
         assert sorted(at for batch in batches for at in batch) == list(range(len(items)))
         assert all(sum(len(items[at][0]) for at in batch) <= 64 for batch in batches)
-        assert len(batches) <= len(cut(items, 64, packed)) + 1
-    assert list(map(len, cut_evenly([[np.arange(10) + 100 * at] for at in range(8)], 70, packed, 2))) == [4, 4]
+        assert len(batches) <= len(into_micro_batches(items, 64, packed)) + 1
+    assert list(map(len, even_micro_batches([[np.arange(10) + 100 * at] for at in range(8)], 70, packed, 2))) == [4, 4]

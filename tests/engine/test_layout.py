@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from rlhf.engine.layout import cut, pack
+from rlhf.engine.packing import into_micro_batches, pack
 
 
 def sequences(seed):
-    luck = np.random.default_rng(seed)
-    return [luck.integers(0, 3, luck.integers(1, 9)).astype(np.int32) * 200 for _ in range(12)]
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, 3, rng.integers(1, 9)).astype(np.int32) * 200 for _ in range(12)]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -26,7 +26,7 @@ def test_each_prefix_stands_once_and_sees_exactly_itself(seed):
 def test_micro_batches_hold_every_item_once_within_the_budget(seed, packed):
     rows = sequences(seed)
     items = [rows[at : at + 2] for at in range(0, len(rows), 2)]
-    batches = cut(items, 24, packed)
+    batches = into_micro_batches(items, 24, packed)
     assert sorted(at for batch in batches for at in batch) == list(range(len(items)))
     for batch in batches:
         held = [row for at in batch for row in items[at]]

@@ -7,7 +7,7 @@ from rlhf import RewardModel
 from rlhf.config import SharedConfig
 from rlhf.engine import loss_scale
 from tests import tiny
-from tests.engine.test_network import passages
+from tests.engine.test_network import sequences
 from tests.trainers.ranks import before_step, terminate
 from tests.trainers.stages import STAGES, trainer
 from tests.trainers.test_runs import metrics
@@ -15,8 +15,10 @@ from tests.trainers.test_survival import assert_identical
 
 
 def gradients(policy, size):
-    rows = passages()
-    policy.over(lambda batch: size * policy.log_probs([rows[at] for at in batch])[:, :1].sum(0), [[r] for r in rows])
+    rows = sequences()
+    policy.run_micro_batches(
+        lambda batch: size * policy.log_probs([rows[at] for at in batch])[:, :1].sum(0), [[r] for r in rows]
+    )
     return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
 
 

@@ -6,23 +6,25 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
 from rlhf.engine import attention, logprobs
 from tests import tiny
 
 
-def passages(seed=0):
+def sequences(seed=0):
     """Prompts that share a start, each with replies of which two begin alike; longer than any window here."""
-    luck = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
 
     def words(count):
-        return luck.integers(0, 100, count).tolist()
+        return rng.integers(0, 100, count).tolist()
 
     system, result = words(5), []
     for size in (1, 9, 20):
         prompt, start = system + words(size), words(3)
-        result += [Passage.of_reply(prompt, reply) for reply in (words(1), start + words(11), start + words(2))]
-    return [*result, Passage.of_reply(words(1), words(4))]
+        result += [
+            TokenSequence.of_completion(prompt, reply) for reply in (words(1), start + words(11), start + words(2))
+        ]
+    return [*result, TokenSequence.of_completion(words(1), words(4))]
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +34,8 @@ def small_blocks(monkeypatch):
 
 
 def assert_matches_plain(ours, plain, temperature=0.7):
-    got = ours.log_probs(passages(), temperature)
-    alone = [tiny.plain_log_probs(plain, passage, temperature) for passage in passages()]
+    got = ours.log_probs(sequences(), temperature)
+    alone = [tiny.plain_log_probs(plain, sequence, temperature) for sequence in sequences()]
     log_probs, entropy = (torch.cat(column) for column in zip(*alone, strict=True))
     torch.testing.assert_close(got, torch.stack([log_probs, entropy], 1), atol=1e-4, rtol=0)
     mix = torch.linspace(-1, 1, len(got))
@@ -76,8 +78,8 @@ def test_the_attention_kernel_for_gpus_matches_too(kind, model, policy, monkeypa
 
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_a_passage_is_untouched_by_its_neighbours(kind, model, policy):
-    ours, mine = policy(model(kind)), passages()[4]
-    alone, *among = (ours.log_probs_of([mine, *others])[0] for others in ([], passages(1), passages(2)[:2]))
+    ours, mine = policy(model(kind)), sequences()[4]
+    alone, *among = (ours.log_probs_of([mine, *others])[0] for others in ([], sequences(1), sequences(2)[:2]))
     for rows in among:
         torch.testing.assert_close(rows, alone, atol=1e-5, rtol=0)
 
@@ -86,7 +88,7 @@ def test_checkpointing_recomputes_although_dropout_is_off(model, policy):
     for checkpointing in (False, True):
         ours, calls = policy(model(), activation_checkpointing=checkpointing), []
         ours.core.model.layers[0].mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
-        ours.log_probs(passages())[:, 0].sum().backward()
+        ours.log_probs(sequences())[:, 0].sum().backward()
         assert len(calls) == 1 + checkpointing
 
 
@@ -108,7 +110,7 @@ def test_bf16_keeps_the_precision_of_logits_far_from_zero():
     head = torch.nn.Linear(16, 300, bias=False)
     head.weight.data = weight
     assert (
-        logprobs.Vocabulary(head.requires_grad_(False), torch.bfloat16, 1.0).log_probs(hidden, targets)[:, 0] - exact
+        logprobs.LMHead(head.requires_grad_(False), torch.bfloat16, 1.0).log_probs(hidden, targets)[:, 0] - exact
     ).abs().max() < 0.02
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from rlhf.config import StageConfig
-from rlhf.engine.loop import shuffled
-from rlhf.engine.machine import Machine
-from rlhf.engine.optimizer import MAX_SKIPPED, Optimizer, Part, rate_factor
+from rlhf.engine.distributed import DistributedContext
+from rlhf.engine.optimizer import MAX_SKIPPED, Optimizer, ParameterGroup, rate_factor
 from rlhf.errors import UserError
+from rlhf.trainers.loop import shuffled
 
 
 def step(optimizer, gradient):
@@ -15,7 +15,9 @@ def step(optimizer, gradient):
 
 def make(**settings):
     return Optimizer(
-        Machine(), StageConfig(**settings), {"model": Part({"weight": torch.nn.Parameter(torch.ones(2))}, 0.1, 99)}
+        DistributedContext(),
+        StageConfig(**settings),
+        {"model": ParameterGroup({"weight": torch.nn.Parameter(torch.ones(2))}, 0.1, 99)},
     )
 
 

@@ -4,9 +4,11 @@ import torch
 from scipy.stats import chisquare
 from transformers import GenerationConfig
 
-from rlhf.engine import decoder, prepacked, sampler
-from rlhf.engine.decoder import Decoder, Pace
-from rlhf.engine.sampler import sample
+from rlhf.engine import decoder
+from rlhf.engine.cpu import prepacked
+from rlhf.engine.decoder import Decoder, DecodeSchedule
+from rlhf.rollout import sampler
+from rlhf.rollout.sampler import sample
 from tests import tiny
 
 PROMPTS = [[0, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16], [0, 7, 30], [0], [0, 7, 8, 9, 40, 41, 42], [5, 6]]
@@ -14,20 +16,20 @@ KEYS = [(at,) for at in range(len(PROMPTS))]
 
 
 def tokens(samples):
-    return [each.passage.targets.tolist() for each in samples]
+    return [each.sequence.targets.tolist() for each in samples]
 
 
-@pytest.mark.parametrize("pace", [Pace(1, 4, 1.0), Pace(3, 5, 0.5)])
+@pytest.mark.parametrize("pace", [DecodeSchedule(1, 4, 1.0), DecodeSchedule(3, 5, 0.5)])
 @pytest.mark.parametrize("kind", [*tiny.PACKED, "bloom"])
-def test_recorded_log_probs_are_plain_transformers(kind, pace, model, policy, monkeypatch):
-    monkeypatch.setattr(decoder, "CPU_PACE", pace)
+def test_recorded_log_probs_are_plain_transformers(kind, schedule, model, policy, monkeypatch):
+    monkeypatch.setattr(decoder, "CPU_SCHEDULE", schedule)
     ours, plain = policy(model(kind), micro_batch_tokens=16), tiny.plain_model(model(kind))
     ours.stop_ids += range(20, 40)  # so that rows retire at many steps
     drawn = sample(ours, PROMPTS, KEYS, 3, 14, temperature=1.5)
     assert len({len(each.log_probs) for each in drawn}) > 3
     for at, each in enumerate(drawn):
-        assert each.passage.ids[: each.passage.read[0] + 1].tolist() == PROMPTS[at // 3]
-        expected = tiny.plain_log_probs(plain, each.passage, 1.5)[0].detach()
+        assert each.sequence.ids[: each.sequence.output_positions[0] + 1].tolist() == PROMPTS[at // 3]
+        expected = tiny.plain_log_probs(plain, each.sequence, 1.5)[0].detach()
         np.testing.assert_allclose(each.log_probs, expected, atol=1e-4)
 
 
@@ -82,8 +84,8 @@ def test_the_sampler_follows_the_weights_as_they_change(model, policy):
         for parameter in ours.parameters():
             parameter.add_(torch.randn_like(parameter) / 10)
     drawn = sample(ours, PROMPTS, KEYS, 1, 8)
-    recorded, passages = np.concatenate([each.log_probs for each in drawn]), [each.passage for each in drawn]
-    new, old = (torch.cat(each.log_probs_of(passages))[:, 0].numpy() for each in (ours, policy(model())))
+    recorded, sequences = np.concatenate([each.log_probs for each in drawn]), [each.sequence for each in drawn]
+    new, old = (torch.cat(each.log_probs_of(sequences))[:, 0].numpy() for each in (ours, policy(model())))
     assert np.abs(recorded - new).mean() < 0.02 < 0.2 < np.abs(recorded - old).mean()
 
 
@@ -98,5 +100,5 @@ def test_prepacked_weights_give_the_plain_products_and_are_put_away(kind, lora, 
     drawn = sample(ours, PROMPTS, KEYS, 4, 12)
     assert any("Joined.part" in repr(forward) for forward in used)
     assert own == {layer: vars(layer).get("forward") for layer in own}
-    plain = torch.cat([tiny.plain_log_probs(tiny.plain_model(sft(kind).model), each.passage)[0] for each in drawn[:6]])
+    plain = torch.cat([tiny.plain_log_probs(tiny.plain_model(sft(kind).model), each.sequence)[0] for each in drawn[:6]])
     assert np.abs(np.concatenate([each.log_probs for each in drawn[:6]]) - plain.detach().numpy()).mean() < 0.03

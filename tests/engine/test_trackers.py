@@ -8,7 +8,7 @@ from accelerate import PartialState, tracking
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rlhf import UserError
-from rlhf.engine import trackers
+from rlhf.trainers import trackers
 from tests import tiny
 from tests.trainers.stages import trainer
 

@@ -27,9 +27,9 @@ def test_ties_are_outside_the_denominator_and_length_is_beside_it():
 
 
 def test_the_temperature_is_recovered_and_calibrates():
-    luck = np.random.default_rng(0)
-    truth = luck.normal(0, 1.5, 8000)
-    votes = pairs(3 * truth, [[1, 2] if won else [2, 1] for won in luck.random(8000) < expit(truth)])
+    rng = np.random.default_rng(0)
+    truth = rng.normal(0, 1.5, 8000)
+    votes = pairs(3 * truth, [[1, 2] if won else [2, 1] for won in rng.random(8000) < expit(truth)])
     assert fitted_temperature(votes) == pytest.approx(3, rel=0.07)
     assert accuracy(votes.scaled(3), True)["calibration_error"] < 0.02 < accuracy(votes, True)["calibration_error"]
 

@@ -69,7 +69,7 @@ def test_kl_and_perplexity_match_plain_transformers(run, monkeypatch):
     sft, ppo = (tiny.plain_model(run / stage / "model") for stage in ("sft", "ppo"))
 
     def total(model, temperature):
-        return sum(tiny.plain_log_probs(model, each.passage, temperature)[0].sum().item() for each in drawn[1])
+        return sum(tiny.plain_log_probs(model, each.sequence, temperature)[0].sum().item() for each in drawn[1])
 
     tokens, last = sum(len(each.log_probs) for each in drawn[1]), found.models[1]
     assert last.kl == pytest.approx((total(ppo, 0.8) - total(sft, 0.8)) / 40, abs=1e-3)
@@ -113,7 +113,7 @@ def test_a_local_language_model_judges_by_its_likelier_letter(run, model):
     questions = [Question(tiny.user(prompt), "cat", prompt) for prompt in FRESH[:12]]
     expected = []
     for question in questions:
-        a, b = judge._passages(question)
+        a, b = judge._sequences(question)
         assert judge.encoder.tokenizer.decode(b.ids).endswith("The better one is Reply B")
         expected.append(float(sum(tiny.plain_log_probs(plain, a)[0]) > sum(tiny.plain_log_probs(plain, b)[0])))
     assert judge.answers([*questions, Question("x", "y " * 600, "z")]) == [*expected, "failed"]
@@ -134,7 +134,7 @@ def test_a_local_language_model_judges_by_its_likelier_letter(run, model):
     ],
 )
 def test_a_faulty_judge_is_named_before_any_sampling(judge, settings, message, run, monkeypatch):
-    monkeypatch.delattr(module.Lineup, "draw")
+    monkeypatch.delattr(module.PolicySet, "draw")
     with pytest.raises(UserError, match=message):
         compare([run / "sft", run / "ppo"], FRESH, judge, None, JudgeConfig(**settings))
 

@@ -3,8 +3,8 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from rlhf.evaluation.traits import columns_of, means_of, repetition, with_traits
-from rlhf.evaluation.wins import win_rate
+from rlhf.evaluation.metrics import columns_of, means_of, repetition, with_traits
+from rlhf.evaluation.win_rates import win_rate
 
 
 def rated(outcomes, gaps, prompts=None):
@@ -14,10 +14,10 @@ def rated(outcomes, gaps, prompts=None):
 
 def biased(seed, skill, size=400):
     """Our replies are longer, and the judge likes length."""
-    luck = np.random.default_rng(seed)
-    gaps = luck.normal(40, 60, size).round()
+    rng = np.random.default_rng(seed)
+    gaps = rng.normal(40, 60, size).round()
     feature = np.tanh(gaps / np.sqrt(np.mean(gaps**2)))
-    return (luck.random(size) < expit(skill + 3 * feature)).astype(float), gaps, feature
+    return (rng.random(size) < expit(skill + 3 * feature)).astype(float), gaps, feature
 
 
 def test_the_controlled_rate_is_a_logistic_regressions_intercept_and_is_symmetric():

@@ -13,14 +13,14 @@ import yaml
 from rlhf import RewardConfig, RewardModel, RewardTrainer, SFTConfig, SFTTrainer, UserError, compare, export
 from rlhf.cli import main
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import Passage
-from rlhf.evaluation.config import ReplyConfig
-from rlhf.evaluation.lineup import Lineup
+from rlhf.data.encoding import TokenSequence
 from rlhf.exporting.policy import PolicyExport
+from rlhf.rollout.config import ReplyConfig
+from rlhf.rollout.policies import PolicySet
 from tests import tiny
 from tests.conftest import FAST
 
-PASSAGE = Passage.of_reply([0, 9, 30], [40, 50, 60, 1])
+PASSAGE = TokenSequence.of_completion([0, 9, 30], [40, 50, 60, 1])
 REPLIES = ["dog good", "sun rain tea bad", "owl"]
 
 
@@ -161,8 +161,8 @@ def test_mistakes_are_named(run, model, tmp_path):
 def test_servers_get_no_token_limit_and_chat_gets_the_trained_length(run, tmp_path):
     folder = export(run / "ppo", tmp_path / "out").folder
     assert not {"max_new_tokens", "max_length"} & json.loads((folder / "generation_config.json").read_text()).keys()
-    lineup = Lineup([folder], ReplyConfig())
-    assert (lineup.max_new_tokens, lineup.temperature) == (10, 0.8)
+    policies = PolicySet([folder], ReplyConfig())
+    assert (policies.max_new_tokens, policies.temperature) == (10, 0.8)
 
 
 @pytest.mark.parametrize("adapter", [False, True])

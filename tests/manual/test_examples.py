@@ -14,7 +14,7 @@ import yaml
 
 from rlhf import config
 from rlhf.cli import label, main
-from rlhf.evaluation import lineup
+from rlhf.rollout import policies
 from tests import tiny
 from tests.manual.pages import PAGES, blocks
 
@@ -50,7 +50,7 @@ def shrink(patch):
             desk.vote("test", pair["id"], "left" if len(pair["left"]) > len(pair["right"]) else "right")
 
     patch.setattr(config.StageConfig, "__post_init__", shrunk)
-    patch.setattr(lineup, "REPLY_TOKENS", 6)
+    patch.setattr(policies, "REPLY_TOKENS", 6)
     patch.setattr(label, "serve", vote)
     patch.setattr(label, "listen", lambda port, listen=label.listen: listen(0))
 

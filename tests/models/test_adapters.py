@@ -10,13 +10,13 @@ import transformers
 from rlhf import RewardConfig, RewardModel, RewardTrainer, SFTConfig, SFTTrainer, UserError
 from rlhf.cli import main
 from rlhf.config import LoRA, SharedConfig
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
 from rlhf.engine import logprobs
 from rlhf.models.classes import FORMAT_2_WEIGHTS
 from tests import families, templates, tiny
 from tests.trainers.ranks import before_step, terminate
 
-PASSAGE = Passage.of_reply([0, 7, 8], list(range(20, 30)))
+PASSAGE = TokenSequence.of_completion([0, 7, 8], list(range(20, 30)))
 FP32 = SharedConfig(precision="fp32")
 
 
@@ -56,9 +56,9 @@ def test_an_adapter_made_on_either_class_goes_through_the_stages(name, as_publis
     "name", ["gpt_oss", "qwen3_5_moe-hub", "granitemoehybrid", "deepseek_v3", "gemma4-hub", "nemotron_h"]
 )
 def test_default_lora_leaves_out_routers_experts_and_towers_and_says_so(name, tmp_path, capsys):
-    from rlhf.console import tell_once
+    from rlhf.console import say_once
 
-    tell_once.cache_clear()
+    say_once.cache_clear()
     base = families.save(name, tmp_path / "base")
     keys = " ".join(tiny.weights(tune(base, tmp_path / "sft").model))
     assert "q_" in keys and not any(part in keys for part in (".experts.", "router", ".gate.", "_tower", "visual"))
@@ -77,7 +77,7 @@ def test_default_lora_leaves_out_routers_experts_and_towers_and_says_so(name, tm
 def test_a_stage_begun_under_settings_format_2_goes_on_with_the_weights_that_it_had(name, lora, tmp_path, monkeypatch):
     base = families.save(name, tmp_path / "base")
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf.engine.stage.FORMAT", 2)
+        patch.setattr("rlhf.runs.writer.FORMAT", 2)
         unbroken = tune(base, tmp_path / "unbroken", lora=lora).model
         with before_step(2, terminate), pytest.raises(SystemExit):
             tune(base, tmp_path / "broken", lora=lora)
@@ -100,7 +100,7 @@ def test_an_adapter_whose_keys_peft_renames_is_loaded_whole(tmp_path):
 
 def test_a_wrong_logit_scale_is_caught_by_the_check(tmp_path, monkeypatch, capsys):
     base = families.save("granite", tmp_path)
-    monkeypatch.setattr(logprobs.LogitRule, "measured", lambda *_: logprobs.LogitRule())
+    monkeypatch.setattr(logprobs.LogitTransform, "measured", lambda *_: logprobs.LogitTransform())
     assert tiny.policy(base, precision="bf16").fast_paths() == {
         "chunked logits": False,
         "packing": True,

@@ -15,7 +15,7 @@ from rlhf import RewardConfig, RewardModel, RewardTrainer
 from rlhf.cli import main
 from rlhf.config import SharedConfig
 from rlhf.data.records import Reply
-from rlhf.engine import sampler
+from rlhf.rollout import sampler
 from tests import families, tiny
 from tests.engine.test_network import assert_matches_plain
 
@@ -61,11 +61,11 @@ compare: false
         row["sampler_gap"] < 1e-3 for row in tiny.rows_of(tmp_path / "run/ppo/metrics.jsonl")
     )
 
-    passage = tiny.policy(family(name)).encoder.turn(tiny.user("red cat"), Reply("blue dog"))
+    sequence = tiny.policy(family(name)).encoder.turn(tiny.user("red cat"), Reply("blue dog"))
     by_peft = peft.PeftModel.from_pretrained(families.published(family(name)), tmp_path / "run/ppo/model")
     models = families.published(family(name)), by_peft, families.published(tmp_path / "policy")
-    untouched, adapted, merged = (tiny.plain_log_probs(model, passage)[0] for model in models)
-    ours = tiny.policy(tmp_path / "run/ppo/model").log_probs([passage])[:, 0]
+    untouched, adapted, merged = (tiny.plain_log_probs(model, sequence)[0] for model in models)
+    ours = tiny.policy(tmp_path / "run/ppo/model").log_probs([sequence])[:, 0]
     assert (adapted - untouched).abs().max() > 0.01
     torch.testing.assert_close([adapted, merged], [ours, ours], atol=2e-4, rtol=0)
 
@@ -95,7 +95,7 @@ def test_each_family_gets_its_fast_paths_and_they_match_plain_transformers(name,
     assert row(name, family(name), ours) in PAGE.read_text(), "run python -m docs.write_families"
     for each in drawn:
         np.testing.assert_allclose(
-            each.log_probs, tiny.plain_log_probs(plain, each.passage, 0.7)[0].detach(), atol=2e-4
+            each.log_probs, tiny.plain_log_probs(plain, each.sequence, 0.7)[0].detach(), atol=2e-4
         )
 
 

@@ -19,7 +19,7 @@ from rlhf.data.write import to_json
 from rlhf.objectives import ppo
 from rlhf.objectives.estimators import gae
 from rlhf.recipe.sections import CONFIGS
-from rlhf.stored import StoredStage
+from rlhf.runs.folder import StageFolder
 from tests import tiny
 from tests.trainers.test_runs import assert_same_updates, metrics
 
@@ -55,7 +55,7 @@ def advantages_as_released(episodes, config):
 
 def test_every_setting_has_the_value_that_the_release_ran_with():
     for stage, kind in CONFIGS.items():
-        stored, now = StoredStage(Path("finished", stage)).settings()["config"], asdict(kind())
+        stored, now = StageFolder(Path("finished", stage)).settings()["config"], asdict(kind())
         assert stored.keys() == now.keys()
         assert all(stored[key].keys() == value.keys() for key, value in now.items() if isinstance(value, dict))
 

@@ -7,8 +7,8 @@ import transformers
 from rlhf import Reward, RewardModel, UserError
 from rlhf.config import SharedConfig
 from rlhf.data.messages import answered
+from rlhf.rewards.scorer import fingerprints, weighted_sum
 from rlhf.rewards.sources import term_of, terms_of
-from rlhf.rewards.term import fingerprints, weighted_sum
 from tests import tiny
 from tests.tiny import user
 

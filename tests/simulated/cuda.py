@@ -17,7 +17,7 @@ WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class Card(Device):
     def __init__(self):
         super().__init__("cuda")
-        self.capture, self.replays = None, 0
+        self.capture, self.cuda_graphs = None, 0
         self.reset()
         torch._C._ensureCUDADeviceGuardSet()
         del os.environ["CUDA_VISIBLE_DEVICES"]
@@ -104,7 +104,7 @@ class Graph:
         self.card.capture = None
 
     def replay(self):
-        self.card.replays += 1
+        self.card.cuda_graphs += 1
         with torch._C._DisableTorchDispatch():
             for operation, arguments, keywords, result in self.kernels:
                 for place, value in zip(tensors_in(result), tensors_in(operation(*arguments, **keywords)), strict=True):

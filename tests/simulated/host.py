@@ -36,10 +36,10 @@ def _install(kind):
 
 
 def _call(card, function, arguments, keywords):
-    from rlhf.console import tell_once
+    from rlhf.console import say_once
 
     device.reset(**card)
-    tell_once.cache_clear()
+    say_once.cache_clear()
     out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), device:
         result = function(*arguments, **keywords)

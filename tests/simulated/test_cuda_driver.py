@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from rlhf import UserError
-from rlhf.engine import varlen
-from rlhf.engine.machine import Machine
-from rlhf.engine.sampler import sample
+from rlhf.engine.cuda import varlen
+from rlhf.engine.distributed import DistributedContext
+from rlhf.rollout.sampler import sample
 from tests import tiny
-from tests.engine.test_network import passages
+from tests.engine.test_network import sequences
 from tests.engine.test_sampler import KEYS, PROMPTS, tokens
 from tests.simulated import cuda, host
 from tests.simulated.test_product import METHODS, command, train
@@ -29,7 +29,7 @@ def card(on):
 def log_probs_and_gradients(folder, precision):
     ours = tiny.policy(folder, precision=precision, lora=None)
     host.device.operations.clear()
-    got = ours.log_probs(passages(), 0.7)[:, 0]
+    got = ours.log_probs(sequences(), 0.7)[:, 0]
     got.sum().backward()
     slopes = torch.cat([parameter.grad.flatten() for parameter in ours.parameters()])
     return got.detach().cpu(), slopes.cpu(), "torch_attn._varlen_attn_backward" in host.device.operations
@@ -40,7 +40,7 @@ def log_probs_and_gradients(folder, precision):
 def test_half_precision_matches_plain_transformers(kind, name, error, card, model):
     got, slopes, varlen = card(log_probs_and_gradients, model(kind), "auto", card={"name": name})
     plain = tiny.plain_model(model(kind))
-    expected = torch.cat([tiny.plain_log_probs(plain, passage, 0.7)[0] for passage in passages()])
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence, 0.7)[0] for sequence in sequences()])
     expected.sum().backward()
     expected_slopes = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()])
     assert (got - expected).norm() < error / 3 * expected.norm()
@@ -76,8 +76,8 @@ def test_every_stage_trains_in_the_precision_that_auto_picks(
 def replies(folder, graphs):
     ours = tiny.policy(folder, precision="bf16", cuda_graphs=graphs)
     ours.stop_ids += range(20, 30)
-    host.device.replays = 0
-    return tokens(sample(ours, PROMPTS, KEYS, 3, 20)), host.device.replays
+    host.device.cuda_graphs = 0
+    return tokens(sample(ours, PROMPTS, KEYS, 3, 20)), host.device.cuda_graphs
 
 
 @pytest.mark.parametrize("kind", tiny.PACKED)
@@ -136,7 +136,7 @@ def test_a_card_that_torch_has_no_kernels_for_is_named_before_anything_is_writte
 
 def first_log_probs(folder, precision):
     try:
-        return tiny.policy(folder, precision=precision).log_probs(passages()).detach().cpu()
+        return tiny.policy(folder, precision=precision).log_probs(sequences()).detach().cpu()
     except UserError as error:
         return str(error)
 
@@ -170,7 +170,7 @@ def test_no_kernel_is_fetched_from_the_hub_as_plain_transformers_would(card, mod
 
 def planned(recipe):
     assert command("plan", recipe) == 0
-    return str(Machine().device)
+    return str(DistributedContext().device)
 
 
 def test_a_plan_is_for_the_card_that_is_here(card, model, tmp_path, capsys):

@@ -77,16 +77,16 @@ def assert_alike(ours, theirs, title):
 
 if __name__ == "__main__":
     import_safely()
-    sys.dont_write_bytecode, luck, before = True, random.Random(0), Path.cwd()
+    sys.dont_write_bytecode, rng, before = True, random.Random(0), Path.cwd()
     for number, command in enumerate(COMMANDS):
         unbroken = shutil.copytree(before, before.parent / f"unbroken-{number}")
         changes = attempt(command, unbroken)
         # The first changes and the last are the moves and the clearing up, where the order matters most.
-        places = sorted(range(changes), key=lambda at: luck.random() * (1 + min(at, changes - 1 - at) // 12))
+        places = sorted(range(changes), key=lambda at: rng.random() * (1 + min(at, changes - 1 - at) // 12))
         for kill_at in places[: int(sys.argv[1])]:
             broken = shutil.copytree(before, before.parent / "broken")
             assert attempt(command, broken, kill_at) is None
-            if not attempt(command, broken, luck.randrange(changes)):
+            if not attempt(command, broken, rng.randrange(changes)):
                 attempt(command, broken)
             assert_alike(broken, unbroken, f"{command}, killed at {kill_at}")
             shutil.rmtree(broken)

@@ -13,8 +13,9 @@ import traceback
 from pathlib import Path
 
 from rlhf import Guard
-from rlhf.engine import checkpoints, loop
 from rlhf.models.quantized import import_safely
+from rlhf.runs import checkpoints
+from rlhf.trainers import loop
 from tests.trainers.stages import STAGES, trainer
 
 LONGER = {stage: {"epochs": 12} for stage in STAGES} | {"ppo": {"iterations": 24, "guard": Guard(3, replies=8)}}
@@ -28,19 +29,19 @@ def kill(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def arm(luck, step_seconds):
+def arm(rng, step_seconds):
     """A third of the kills come while a checkpoint is half written or between its renames; others at any time."""
-    save, resume, rename, way = checkpoints.save_file, loop._resume, Path.replace, luck.randrange(6)
-    saves = iter(range(luck.randint(1, 2), 0, -1))
+    save, resume, rename, way = checkpoints.save_file, loop._resume, Path.replace, rng.randrange(6)
+    saves = iter(range(rng.randint(1, 2), 0, -1))
 
     def half_save(tensors, path, metadata):
         save(tensors, path, metadata)
         if next(saves) == 1:
-            os.truncate(path, luck.randrange(path.stat().st_size))
+            os.truncate(path, rng.randrange(path.stat().st_size))
             kill()
 
     def timed_resume(*arguments):
-        threading.Timer(luck.uniform(0, 2 * step_seconds), kill).start()
+        threading.Timer(rng.uniform(0, 2 * step_seconds), kill).start()
         return resume(*arguments)
 
     if way == 0:
@@ -74,7 +75,7 @@ if __name__ == "__main__":
         assert attempt(stage, model, folder / f"whole-{stage}")
         step_seconds, killed, runs = (time.perf_counter() - start) / (kills + 2), 0, 0
         while killed < kills:  # a run that outlives its kills is followed by another
-            luck = random.Random(f"{stage} {killed} {runs}")
-            finished = attempt(stage, model, folder / f"{stage}-{runs}", lambda: arm(luck, step_seconds))  # noqa: B023
+            rng = random.Random(f"{stage} {killed} {runs}")
+            finished = attempt(stage, model, folder / f"{stage}-{runs}", lambda: arm(rng, step_seconds))  # noqa: B023
             killed, runs = killed + (not finished), runs + finished
         assert attempt(stage, model, folder / f"{stage}-{runs}")

@@ -30,7 +30,7 @@ def before_step(number, action):
     take_step = Optimizer.step
 
     def step(self, *arguments):
-        if self.machine.rank == self.machine.ranks - 1 and max(self.taken.values()) == number - 1:
+        if self.dist.rank == self.dist.world_size - 1 and max(self.taken.values()) == number - 1:
             action(self)
         return take_step(self, *arguments)
 
@@ -49,7 +49,7 @@ def main(start, folder, sharded=False):
     def checked_step(self, *arguments):
         figures = take_step(self, *arguments)
         assert is_sharded(self.parameters[0]) == bool(sharded)
-        sums = self.machine.gather([sum(p.double().sum().item() for p in self.parameters if not is_sharded(p))])
+        sums = self.dist.all_gather([sum(p.double().sum().item() for p in self.parameters if not is_sharded(p))])
         assert sums[0] == sums[1], "the ranks' weights have parted"
         return figures
 

@@ -84,9 +84,9 @@ def test_ties_rankings_and_split_votes_take_the_reward_models_loss(kind, model, 
 def test_the_reference_reads_each_reply_once_over_epochs_and_an_interruption(sft, tmp_path, monkeypatch):
     start, read, log_probs = sft().model, [], Policy.log_probs
 
-    def counted(self, passages, *arguments, **options):
-        read.extend(passage.ids.tobytes() for passage in passages if not self.trains)
-        return log_probs(self, passages, *arguments, **options)
+    def counted(self, sequences, *arguments, **options):
+        read.extend(sequence.ids.tobytes() for sequence in sequences if not self.trains)
+        return log_probs(self, sequences, *arguments, **options)
 
     monkeypatch.setattr(Policy, "log_probs", counted)
     config = DPOConfig(epochs=3, batch_size=8, split=Split(0, 0), **FAST)

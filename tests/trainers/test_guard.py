@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split, write_report
-from rlhf.evaluation.traits import with_traits
+from rlhf.evaluation.metrics import with_traits
 from rlhf.trainers.guard import GuardWatcher
 from tests import tiny
 from tests.conftest import FAST
@@ -14,26 +14,26 @@ PROMPTS = [row["question"] for row in tiny.questions(300)]
 
 
 def replies(
-    luck, count=64, reward=0.0, judge=0.0, kl=1.0, length=20, stop=0.9, empty=0.0, words=500, loop=False, members=()
+    rng, count=64, reward=0.0, judge=0.0, kl=1.0, length=20, stop=0.9, empty=0.0, words=500, loop=False, members=()
 ):
     """Noisy rows, as a policy with these means would give."""
     rows = []
     for _ in range(count):
-        silent, tokens = luck.random() < empty, luck.integers(words, size=1 + luck.poisson(length - 1)).tolist()
+        silent, tokens = rng.random() < empty, rng.integers(words, size=1 + rng.poisson(length - 1)).tolist()
         row = {"reply": "" if silent else "text", "tokens": tokens[:3] * (length // 3) if loop else tokens}
-        scores = {name: luck.normal(mean, 1) for name, mean in (("reward", reward), ("judge", judge))}
-        scores |= {f"member/e/{n}": luck.normal(mean, 0.2) for n, mean in enumerate(members)}
-        rows.append(row | scores | {"finished": luck.random() < stop, "kl": luck.normal(kl, 1 + kl / 2)})
+        scores = {name: rng.normal(mean, 1) for name, mean in (("reward", reward), ("judge", judge))}
+        scores |= {f"member/e/{n}": rng.normal(mean, 0.2) for n, mean in enumerate(members)}
+        rows.append(row | scores | {"finished": rng.random() < stop, "kl": rng.normal(kl, 1 + kl / 2)})
     return with_traits(rows)
 
 
 def watched(story, iterations=60, seed=0, **limits):
     """Run the guard over a policy whose one weight is its step, and whose replies at a step are `story(step)`."""
-    weight, luck, checks = torch.nn.Parameter(torch.zeros(1)), np.random.default_rng(seed), []
+    weight, rng, checks = torch.nn.Parameter(torch.zeros(1)), np.random.default_rng(seed), []
     guard, stage = Guard(**limits), SimpleNamespace(record=lambda log, row: checks.append(row))
 
     def answer():
-        return replies(luck, guard.replies, **story(int(weight.item())))
+        return replies(rng, guard.replies, **story(int(weight.item())))
 
     watch = GuardWatcher(guard, PPOConfig(iterations=iterations), stage, {"weight": weight}, answer, 0.0)
     watch.after(0, {})

@@ -28,7 +28,7 @@ def test_conversations_that_open_alike_are_split_apart_and_each_stays_together(o
         rows += [{"messages": chat(*turns[:-2])}, {"messages": chat(*turns)}]
     trainer, places = SFTTrainer(model(), rows), []
     for split in (trainer.splits.train, trainer.splits.validation, trainer.splits.test):
-        texts = (trainer.encoder.tokenizer.decode(example.passages[-1].ids) for example in split)
+        texts = (trainer.encoder.tokenizer.decode(example.sequences[-1].ids) for example in split)
         places.append({text.partition("red ")[2].partition("<")[0] for text in texts})
     assert sum(map(len, places)) == 400
     assert [len(each) / 400 for each in places] == pytest.approx([0.8, 0.1, 0.1], abs=0.06)

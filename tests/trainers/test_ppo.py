@@ -10,10 +10,10 @@ import transformers
 
 from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTrainer, Split, UserError
 from rlhf.config import SharedConfig
-from rlhf.data.encoding import Passage
-from rlhf.evaluation.ppo_result import PPOResult
+from rlhf.data.encoding import TokenSequence
 from rlhf.objectives import estimators
 from rlhf.objectives import ppo as maths
+from rlhf.runs.ppo_result import PPOResult
 from tests import tiny
 from tests.conftest import FAST
 
@@ -50,13 +50,15 @@ def test_the_held_out_reward_rises(kind, critic, sft, reward, tmp_path):
 
 def plain_loop(ppo, rollout, policy, critic, reference, steps):
     """PPO as the papers write it, a token at a time, on plain transformers models. Returns the mean losses."""
-    config, passages = ppo.config, rollout.passages
+    config, sequences = ppo.config, rollout.sequences
 
-    def log_probs(model, passage):
-        return tiny.plain_log_probs(model, passage, config.temperature)[0]
+    def log_probs(model, sequence):
+        return tiny.plain_log_probs(model, sequence, config.temperature)[0]
 
-    def values(passage):
-        return critic.score(critic.base_model(torch.tensor(passage.ids)[None].long())[0][0, passage.read])[:, 0]
+    def values(sequence):
+        return critic.score(
+            critic.base_model(torch.tensor(sequence.ids)[None].long())[0][0, sequence.output_positions]
+        )[:, 0]
 
     def advantages_of(rewards, estimates):
         advantages = [0.0]
@@ -67,10 +69,10 @@ def plain_loop(ppo, rollout, policy, critic, reference, steps):
 
     seen, old = [], []
     with torch.no_grad():
-        for passage, score in zip(passages, tiny.letters(None, rollout.replies), strict=True):
-            own, estimates = log_probs(policy, passage), [*values(passage).tolist(), 0.0]
-            rewards = (-config.kl.coefficient * (own - log_probs(reference, passage))).tolist()
-            rewards[-1] += score - ppo.state["centres"]["letters"] - (passage.ids[-1] != 1)
+        for sequence, score in zip(sequences, tiny.letters(None, rollout.replies), strict=True):
+            own, estimates = log_probs(policy, sequence), [*values(sequence).tolist(), 0.0]
+            rewards = (-config.kl.coefficient * (own - log_probs(reference, sequence))).tolist()
+            rewards[-1] += score - ppo.state["centres"]["letters"] - (sequence.ids[-1] != 1)
             seen.append((own.tolist(), rewards, estimates))
     for at, (own, rewards, estimates) in enumerate(seen):
         baseline = np.mean(advantages_of(*seen[at ^ 1][1:]))  # of the prompt's other reply
@@ -79,9 +81,9 @@ def plain_loop(ppo, rollout, policy, critic, reference, steps):
     everything, totals = [relative for row in old for *_, relative in row], np.zeros(2)
     for step in steps:
         policy_loss = value_loss = 0
-        for passage, row in zip(passages, old, strict=True):
+        for sequence, row in zip(sequences, old, strict=True):
             for new, value, (own, estimate, advantage, relative) in zip(
-                log_probs(policy, passage), values(passage), row, strict=True
+                log_probs(policy, sequence), values(sequence), row, strict=True
             ):
                 white, ratio = (relative - np.mean(everything)) / np.std(everything), (new - own).exp()
                 policy_loss -= min(ratio * white, ratio.clamp(1 - config.clip, 1 + config.clip) * white)
@@ -145,7 +147,7 @@ def test_before_any_change_the_kl_is_0_and_every_ratio_is_1(kind, temperature, s
     assert (metrics["approx_kl"], metrics["clip_fraction"], metrics["sampler_gap"]) == pytest.approx(
         (0, 0, 0), abs=1e-5
     )
-    entropy = torch.cat([tiny.plain_log_probs(plain, passage, temperature)[1] for passage in rollout.passages])
+    entropy = torch.cat([tiny.plain_log_probs(plain, sequence, temperature)[1] for sequence in rollout.sequences])
     assert metrics["entropy"] == pytest.approx(entropy.mean().item(), abs=1e-4)
 
 
@@ -160,7 +162,7 @@ def test_the_reference_stays_the_sft_model(kind, sft):
     ppo = trainer(sft(kind).model)
     iterate(ppo, 3)
     rollout, plain = ppo.rollout(), tiny.plain_model(sft(kind).model)
-    expected = torch.cat([tiny.plain_log_probs(plain, passage)[0] for passage in rollout.passages])
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in rollout.sequences])
     torch.testing.assert_close(rollout.reference_log_probs[rollout.mask], expected, atol=1e-4, rtol=0)
     assert rollout.log_ratios.abs().max() > 0.05
 
@@ -168,7 +170,7 @@ def test_the_reference_stays_the_sft_model(kind, sft):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_four_roles_hold_one_copy_of_the_base_weights(kind, sft, reward):
     ppo = trainer(sft(kind).model, [reward(kind).model])
-    networks = [ppo.roles.policy, ppo.roles.reference, ppo.roles.critic.scorer, ppo.terms[0].model.scorer]
+    networks = [ppo.roles.policy, ppo.roles.reference, ppo.roles.critic.scorer, ppo.terms[0].model.classifier]
     places = [
         {p.data_ptr() for n, p in each.core.base_model.named_parameters() if "lora" not in n} for each in networks
     ]
@@ -180,9 +182,9 @@ def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward)
     ppo = trainer(sft().model, [(reward().model, -2)], critic=critic, critic_warmup=2)
     rollout, model = ppo.rollout(), RewardModel(reward().model, config=SharedConfig(precision="fp32"))
     assert rollout.terms["model"].tolist() == pytest.approx(model(rollout.prompts, rollout.replies), abs=1e-4)
-    final = model.passages(rollout.prompts, rollout.replies)
+    final = model.sequences(rollout.prompts, rollout.replies)
     at_the_end = type(rollout)(
-        **vars(rollout) | {"passages": final, "states": model.scorer.each(model.scorer.hidden, final)}
+        **vars(rollout) | {"passages": final, "states": model.classifier.map_sequences(model.classifier.hidden, final)}
     )
     torch.testing.assert_close(
         ppo.roles.critic.values(at_the_end, range(8), {"model": 0}), rollout.scores, atol=1e-4, rtol=0
@@ -251,7 +253,7 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
     )
     iterate(ppo, 120)
     words, ids = ppo.encoder.tokenizer, ppo.splits.train[0][1]
-    every = [Passage.of_reply(ids, [token]) for token in range(len(words))]
+    every = [TokenSequence.of_completion(ids, [token]) for token in range(len(words))]
     learnt, start = (torch.cat(each.log_probs_of(every))[:, 0] for each in (ppo.roles.policy, ppo.roles.reference))
     rewards = torch.tensor(has_a(None, [words.decode([t], skip_special_tokens=True) for t in range(len(words))]))
     rewards -= torch.tensor([float(token != words.eos_token_id) for token in range(len(words))])  # for not stopping
@@ -293,9 +295,9 @@ def test_a_stale_rollout_is_refused_and_a_hand_driven_policy_can_be_saved(sft, t
     with pytest.raises(UserError, match="earlier policy"):
         ppo.update(rollout)
     ppo.save(tmp_path / "mine")
-    expected = tiny.plain_log_probs(tiny.plain_model(tmp_path / "mine"), rollout.passages[0])[0]
+    expected = tiny.plain_log_probs(tiny.plain_model(tmp_path / "mine"), rollout.sequences[0])[0]
     torch.testing.assert_close(
-        ppo.roles.policy.log_probs_of(rollout.passages[:1])[0][:, 0], expected, atol=1e-4, rtol=0
+        ppo.roles.policy.log_probs_of(rollout.sequences[:1])[0][:, 0], expected, atol=1e-4, rtol=0
     )
 
 

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from rlhf import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer, Split, UserError
-from rlhf.data.shelf import Shelf
-from rlhf.trainers import preparing
+from rlhf.data.io.arrow import CachedRows
+from rlhf.trainers import preparation as preparing
 from tests import tiny
 from tests.trainers.stages import STAGES, trainer
 
@@ -17,7 +17,7 @@ def large(tmp_path, monkeypatch):
     def folders():
         monkeypatch.setattr(preparing, "LARGE_BYTES", 0)
         monkeypatch.setattr(preparing, "LARGE_ROWS", 0)
-        monkeypatch.setattr("rlhf.data.shelf.BATCH", 7)
+        monkeypatch.setattr("rlhf.data.io.arrow.BATCH", 7)
         return [path.parent for path in tmp_path.glob("cache/**/facts.json")]
 
     return folders
@@ -28,7 +28,7 @@ def test_mapped_data_trains_as_data_in_memory_does_and_is_the_same_run(stage, sf
     plain = trainer(stage, sft().model, tmp_path / "plain").train()
     large()
     mapped = trainer(stage, sft().model, tmp_path / "mapped")
-    assert isinstance(mapped.splits.train, Shelf)
+    assert isinstance(mapped.splits.train, CachedRows)
     assert tiny.same_weights(mapped.train().model, plain.model)
     assert trainer(stage, sft().model, tmp_path / "plain").train() == plain
     assert len({(tmp_path / run / "trained_on.npy").read_bytes() for run in ("plain", "mapped")}) == 1
@@ -40,7 +40,7 @@ def test_an_encoders_segments_survive(large, tmp_path):
     large()
     for ours, theirs in zip(RewardTrainer(bert, tiny.pairs(20), RewardConfig()).splits.train, plain, strict=True):
         assert (ours.prompt, ours.wins) == (theirs.prompt, theirs.wins)
-        assert ours.passages[1].segments.tolist() == theirs.passages[1].segments.tolist()
+        assert ours.sequences[1].segments.tolist() == theirs.sequences[1].segments.tolist()
 
 
 def test_a_cached_file_is_not_parsed_and_any_change_is_a_new_entry(model, large, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from rlhf import (
 )
 from rlhf.models.quantized import Linear4bit, library
 from tests import tiny
-from tests.engine.test_network import passages
+from tests.engine.test_network import sequences
 from tests.trainers.stages import trainer
 from tests.trainers.test_runs import metrics
 
@@ -47,9 +47,9 @@ def test_log_probs_and_gradients_are_those_of_transformers_and_peft_in_4_bits(ki
     for layer in plain.modules():
         if isinstance(layer, library().nn.Linear4bit):
             layer.train()  # or it repacks itself for inference
-    got = ours.log_probs(passages())[:, 0].cpu()
-    expected = torch.cat([tiny.plain_log_probs(plain, passage)[0] for passage in passages()])
-    whole = torch.cat([tiny.plain_log_probs(tiny.plain_model(adapter), passage)[0] for passage in passages()])
+    got = ours.log_probs(sequences())[:, 0].cpu()
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in sequences()])
+    whole = torch.cat([tiny.plain_log_probs(tiny.plain_model(adapter), sequence)[0] for sequence in sequences()])
     assert (got - expected).norm() < 0.01 * (got - whole).norm()
     (got.sum() + expected.sum()).backward()
     names = [name for name, parameter in plain.named_parameters() if parameter.requires_grad]
@@ -69,7 +69,8 @@ def test_all_three_stages_learn_on_one_4_bit_base_and_export_as_trained(kind, wh
     ppo = PPOTrainer(sft.model, rows, config, rewards=[reward.model], output=tmp_path / "ppo")
     result, roles = ppo.train(), ppo.roles
     shared = [
-        small_layers(each) for each in (roles.policy, roles.reference, roles.critic.scorer, ppo.terms[0].model.scorer)
+        small_layers(each)
+        for each in (roles.policy, roles.reference, roles.critic.scorer, ppo.terms[0].model.classifier)
     ]
     assert shared[0] and all(layers == shared[0] for layers in shared)
     assert abs(metrics(tmp_path / "ppo")[0]["kl"]) < 1e-3 and not tiny.same_weights(sft.model, result.model, 1e-4)
@@ -123,7 +124,7 @@ print(peak() - before)
 def test_a_checkpoint_in_several_files_is_quantised_as_one_in_a_single_file_is(model, policy, tmp_path):
     tiny.plain_model(model()).save_pretrained(tmp_path, max_shard_size="20KB")
     tiny.tokenizer().save_pretrained(tmp_path)
-    single, several = (policy(name, **SMALL).log_probs(passages()) for name in (model(), tmp_path))
+    single, several = (policy(name, **SMALL).log_probs(sequences()) for name in (model(), tmp_path))
     assert torch.equal(single, several)
     next(tmp_path.glob("model-*.safetensors")).unlink()
     with pytest.raises(UserError, match="a file of its weights is missing"):

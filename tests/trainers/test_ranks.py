@@ -10,7 +10,7 @@ import torch
 
 from rlhf import UserError
 from rlhf.cli import main
-from rlhf.engine.machine import Machine
+from rlhf.engine.distributed import DistributedContext
 from rlhf.recipe.loading import BUNDLED
 from tests import families, tiny
 from tests.trainers.ranks import SHARDED, VARIANTS, before_step, terminate
@@ -100,13 +100,13 @@ def test_accelerate_reads_each_shipped_config(path):
 def test_deepspeed_is_refused_by_name(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     with pytest.raises(UserError, match="DeepSpeed is not supported"):
-        Machine()
+        DistributedContext()
 
 
 def test_ranks_get_every_item_once_and_like_loads():
-    machine, costs, shares = Machine(), [900, 10, 850, 20, 30, 400, 5, 420, 15], []
-    machine.ranks = 3
-    for machine.rank in range(3):
-        shares.append(machine.balanced(costs))
+    dist, costs, shares = DistributedContext(), [900, 10, 850, 20, 30, 400, 5, 420, 15], []
+    dist.world_size = 3
+    for dist.rank in range(3):
+        shares.append(dist.balanced_indices(costs))
     assert sorted(at for share in shares for at in share) == list(range(len(costs)))
     assert sorted(sum(costs[at] for at in share) for share in shares) == [875, 875, 900]

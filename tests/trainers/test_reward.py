@@ -52,7 +52,7 @@ def test_an_encoder_backbone_learns_and_reloads_as_it_was_judged(lora, tmp_path)
     trainer = RewardTrainer(base, tiny.pairs(200), config, output=tmp_path / "reward")
     result, rows = trainer.train(), tiny.pairs(200)
     assert result.accuracy > 0.9
-    keys = {split_key(contest.prompt) for contest in trainer.splits.validation}
+    keys = {split_key(group.prompt) for group in trainer.splits.validation}
     held = [(row["prompt"], r["text"]) for row in rows if split_key(row["prompt"]) in keys for r in row["replies"]]
     scores = RewardModel(result.model, config=FP32)(*zip(*held, strict=True))
     assert np.mean(scores) == pytest.approx(0, abs=1e-3)  # centred on validation

@@ -24,14 +24,14 @@ def answer(folder, question="red"):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_the_held_out_loss_falls_and_is_what_plain_peft_gives(kind, model, tmp_path):
     trainer = SFTTrainer(model(kind), tiny.questions(120), SFTConfig(**FAST), output=tmp_path)
-    result, passages = trainer.train(), [example.passages[0] for example in trainer.splits.test]
+    result, sequences = trainer.train(), [example.sequences[0] for example in trainer.splits.test]
     plain = tiny.plain_model(result.model)
-    loss = -torch.cat([tiny.plain_log_probs(plain, passage)[0] for passage in passages]).mean().item()
+    loss = -torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in sequences]).mean().item()
     assert (result.loss, result.perplexity) == pytest.approx((loss, math.exp(loss)), rel=1e-4)
     assert result.loss < result.loss_before - 0.2
     rows = tiny.rows_of(tmp_path / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, math.ceil(result.data["train"] / 16) + 1))
-    assert sum(row["tokens"] for row in rows) == sum(len(each.passages[0].ids) for each in trainer.splits.train)
+    assert sum(row["tokens"] for row in rows) == sum(len(each.sequences[0].ids) for each in trainer.splits.train)
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": None}, {"precision": "bf16"}, {"lora": None, "precision": "bf16"}])
@@ -85,7 +85,7 @@ def test_a_loaded_model_trains_as_it_is_in_memory_and_is_left_alone(change, mode
     trainer = SFTTrainer(loaded, ALWAYS_CAT, SFTConfig(**FAST), output=tmp_path)
     result = trainer.train()
     for folder_or_model, loss in ((loaded, result.loss_before), (tiny.plain_model(result.model), result.loss)):
-        rows = [tiny.plain_log_probs(folder_or_model, example.passages[0])[0] for example in trainer.splits.test]
+        rows = [tiny.plain_log_probs(folder_or_model, example.sequences[0])[0] for example in trainer.splits.test]
         assert -torch.cat(rows).mean().item() == pytest.approx(loss, rel=1e-4)
     torch.testing.assert_close(loaded.state_dict(), before)
     assert (tmp_path / "inputs").exists() == (change != "none")

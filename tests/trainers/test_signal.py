@@ -18,13 +18,13 @@ from rlhf import (
 )
 from rlhf.cli import main
 from rlhf.config import Split
-from rlhf.data.encoding import Passage
+from rlhf.data.encoding import TokenSequence
 from rlhf.data.read import read_candidates
 from rlhf.data.records import Comparison, PromptRow, Reply
 from rlhf.data.write import to_json
-from rlhf.engine.sampler import Drawn
+from rlhf.rewards.scorer import term_inputs
 from rlhf.rewards.sources.function import FunctionTerm
-from rlhf.rewards.term import term_inputs
+from rlhf.rollout.sampler import Drawn
 from tests import templates, tiny
 
 
@@ -52,16 +52,14 @@ def test_auto_does_not_choose_a_precision_that_the_model_cannot_bear(sensitive, 
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     folder = tiny.save_model(tmp_path, "gpt_neox", edit=sharpen, num_hidden_layers=12)
     roles = ppo(folder, [tiny.letters], precision="auto").roles
-    assert {roles.policy.machine.dtype, roles.reference.machine.dtype} == {
-        torch.float32 if sensitive else torch.bfloat16
-    }
+    assert {roles.policy.dist.dtype, roles.reference.dist.dtype} == {torch.float32 if sensitive else torch.bfloat16}
 
 
 def test_siblings_are_scored_against_one_shortened_prompt_and_counted(sft, tmp_path):
     short = RewardTrainer(sft().model, tiny.pairs(30), RewardConfig(max_length=40), output=tmp_path).train().model
     model, prompt = RewardModel(short), tiny.user(" ".join(tiny.WORDS * 5))
-    passages = model.passages([prompt] * 2, ["tea", "owl " * 15])
-    assert len({model.encoder.tokenizer.decode(p.ids).rpartition("assistant")[0] for p in passages}) == 1
+    sequences = model.sequences([prompt] * 2, ["tea", "owl " * 15])
+    assert len({model.encoder.tokenizer.decode(p.ids).rpartition("assistant")[0] for p in sequences}) == 1
     trainer = ppo(sft().model, [short], [f"{n} {prompt[0]['content']}" for n in range(20)])
     assert trainer.update(trainer.rollout())["shortened"] == 1
 
@@ -95,7 +93,7 @@ def test_functions_written_for_trl_get_what_trl_gives(sft):
     trainer = ppo(sft().model, [by_name, slowly, ours, get_soft_overlong_punishment(8, 8)])
     trainer.update(trainer.rollout())
     rollout, words = trainer.rollout(), trainer.encoder.tokenizer
-    ids = [passage.targets.tolist() for passage in rollout.passages]
+    ids = [sequence.targets.tolist() for sequence in rollout.sequences]
     assert (
         seen["completion_ids"] == ids and seen["prompts"] == rollout.prompts and seen["trainer_state"].global_step == 1
     )
@@ -113,8 +111,8 @@ def test_functions_written_for_trl_get_what_trl_gives(sft):
 def test_trls_format_reward_sees_the_thought():
     encoder, prompt = templates.encoder("qwen3"), tiny.user("sum")
     texts = ["<think>\nHmm.\n</think>\n\nFour.<|im_end|>", "Four.<|im_end|>"]
-    passages = [Passage.of_reply(encoder.prompt_ids(prompt), encoder.tokens(text)) for text in texts]
-    replies = [Drawn(passage, None, True, encoder.parser).reply(prompt) for passage in passages]
+    sequences = [TokenSequence.of_completion(encoder.prompt_ids(prompt), encoder.tokens(text)) for text in texts]
+    replies = [Drawn(sequence, None, True, encoder.parser).reply(prompt) for sequence in sequences]
     assert FunctionTerm.of(think_format_reward)(*term_inputs([PromptRow(prompt)] * 2, replies)).tolist() == [1, 0]
 
 
@@ -128,9 +126,9 @@ def test_a_cut_off_reply_gets_no_end_token_from_sample_to_vote_to_loss(chat, sft
     trainer = DPOTrainer(sft().model, path, DPOConfig(split=Split(0, 0), chat=chat), output=tmp_path / "dpo")
     cut = {(str(vote.prompt), reply.text): reply.cut_off for vote in votes for reply in vote.replies}
     assert set(cut.values()) == {True, False} or not chat
-    for contest in trainer.splits.train:
-        for reply, passage in zip(contest.replies, contest.passages, strict=True):
-            assert (passage.targets[-1] != 1) == (cut[str(contest.prompt), reply] and bool(reply))
+    for group in trainer.splits.train:
+        for reply, sequence in zip(group.replies, group.sequences, strict=True):
+            assert (sequence.targets[-1] != 1) == (cut[str(group.prompt), reply] and bool(reply))
 
 
 def test_a_cut_off_reply_closes_nothing():

@@ -16,9 +16,10 @@ from safetensors import SafetensorError
 
 from rlhf import UserError
 from rlhf.cli import main
-from rlhf.engine import checkpoints, sampler
 from rlhf.engine.network import Network
-from rlhf.engine.stage import Stage
+from rlhf.rollout import sampler
+from rlhf.runs import checkpoints
+from rlhf.runs.writer import Stage
 from tests import tiny
 from tests.trainers.ranks import before_step, terminate
 from tests.trainers.stages import STAGES, trainer
@@ -120,12 +121,12 @@ def test_running_out_of_memory_shrinks_the_pass_and_changes_no_update(stage, sft
     trainer(stage, sft().model, tmp_path / "roomy").train()
     hidden, decode, passes = Network.hidden, sampler._decode, []
 
-    def small(self, passages):
+    def small(self, sequences):
         passes.append(torch.is_grad_enabled())
         # Once, after an earlier pass of the same step has added its gradients.
-        if sum(len(each.ids) for each in passages) > 64 or (passes[-1] and sum(passes) == 7 and len(passages) > 2):
+        if sum(len(each.ids) for each in sequences) > 64 or (passes[-1] and sum(passes) == 7 and len(sequences) > 2):
             raise torch.OutOfMemoryError
-        return hidden(self, passages)
+        return hidden(self, sequences)
 
     def few(policy, prompts, *others):
         if len(prompts) > 2:
@@ -140,17 +141,17 @@ def test_running_out_of_memory_shrinks_the_pass_and_changes_no_update(stage, sft
 
 
 def test_a_retry_drops_the_gradients_of_the_passes_before_it(sft, policy):
-    ours, passages = policy(sft().model, micro_batch_tokens=20), [tiny_passage(n) for n in range(4)]
+    ours, sequences = policy(sft().model, micro_batch_tokens=20), [tiny_passage(n) for n in range(4)]
     failures = [torch.OutOfMemoryError()]
 
     def gradients(fail):
         def loss(rows):
             if fail and 3 in rows and failures:
                 raise failures.pop()
-            return ours.log_probs([passages[at] for at in rows])[:, :1].sum(0)
+            return ours.log_probs([sequences[at] for at in rows])[:, :1].sum(0)
 
         ours.core.zero_grad()
-        ours.over(loss, [[each] for each in passages])
+        ours.over(loss, [[each] for each in sequences])
         return [parameter.grad for parameter in ours.parameters()]
 
     torch.testing.assert_close(gradients(False), gradients(True), atol=1e-4, rtol=1e-4)
@@ -158,16 +159,16 @@ def test_a_retry_drops_the_gradients_of_the_passes_before_it(sft, policy):
 
 
 def tiny_passage(start):
-    return sampler.Passage.of_reply([10 + start, 20, 21, 22], [30, 31, 32, 33, 34])
+    return sampler.TokenSequence.of_completion([10 + start, 20, 21, 22], [30, 31, 32, 33, 34])
 
 
 def test_a_row_that_never_fits_names_the_settings(sft, tmp_path, monkeypatch):
     hidden = Network.hidden
 
-    def none(self, passages):
+    def none(self, sequences):
         if torch.is_grad_enabled():
             raise torch.OutOfMemoryError
-        return hidden(self, passages)
+        return hidden(self, sequences)
 
     monkeypatch.setattr(Network, "hidden", none)
     with pytest.raises(UserError, match=r"out of memory.*activation_checkpointing"):

@@ -7,7 +7,7 @@ import torch
 
 from rlhf import KL, PPOConfig, PPOTrainer, Split, UserError, compare
 from rlhf.engine.policy import Policy
-from rlhf.trainers import preparing
+from rlhf.trainers import preparation as preparing
 from tests import tiny
 from tests.conftest import FAST
 from tests.trainers.test_ppo import flat, iterate
@@ -34,7 +34,7 @@ def test_gradients_match_reinforce_plus_the_language_modelling_loss(estimator, s
     metrics = ppo.update(rollout := ppo.rollout())
 
     ours, theirs = (
-        torch.stack([tiny.plain_log_probs(each, passage, 0.8)[0].sum() for passage in rollout.passages]).view(3, 3)
+        torch.stack([tiny.plain_log_probs(each, sequence, 0.8)[0].sum() for sequence in rollout.sequences]).view(3, 3)
         for each in (policy, reference)
     )
     scores = (torch.tensor(tiny.letters(None, rollout.replies)) - (~rollout.finished).float()).view(3, 3)
@@ -46,7 +46,7 @@ def test_gradients_match_reinforce_plus_the_language_modelling_loss(estimator, s
     normalised = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
     advantages = (less_others(scores) if estimator == "rloo" else normalised) - less_others(costs)
     imitation = -torch.cat(
-        [tiny.plain_log_probs(policy, each.passages[0])[0] for each in ppo.pretraining.batch(2)]
+        [tiny.plain_log_probs(policy, each.sequences[0])[0] for each in ppo.pretraining.batch(2)]
     ).mean()
     (-(advantages * ours).sum() / rollout.mask.sum() + 0.7 * imitation).backward()
     torch.testing.assert_close(gradients[0], flat(each.grad for each in policy.parameters()), atol=2e-5, rtol=1e-3)
@@ -131,11 +131,11 @@ def test_running_out_of_memory_in_the_mix_loses_no_gradient_of_the_rollout(sft, 
     mixed(sft().model, tmp_path / "whole", iterations=2).train()
     log_probs, failed = Policy.log_probs, []
 
-    def once(self, passages, *temperature, **options):
+    def once(self, sequences, *temperature, **options):
         if torch.is_grad_enabled() and not temperature and not failed:
             failed.append(True)
             raise torch.OutOfMemoryError
-        return log_probs(self, passages, *temperature, **options)
+        return log_probs(self, sequences, *temperature, **options)
 
     monkeypatch.setattr(Policy, "log_probs", once)
     mixed(sft().model, tmp_path / "retried", iterations=2).train()

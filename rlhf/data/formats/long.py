@@ -17,7 +17,7 @@ from rlhf.data.columns import (
 )
 from rlhf.data.formats.base import Format, Outcome, PromptReader, cell_replies, judged
 from rlhf.data.formats.table import Table
-from rlhf.data.grouping import Groups
+from rlhf.data.io.grouping import Groups
 from rlhf.data.messages import check_prompt
 from rlhf.data.records import Prompt, Reply
 from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, label, number

@@ -10,17 +10,16 @@ from typing import Any
 from rlhf.config import SharedConfig
 from rlhf.data.read import Data, prompt_columns
 from rlhf.errors import UserError
-from rlhf.evaluation.config import JudgeConfig, ScoreConfig, names_function
 from rlhf.evaluation.judges.base import Judge, ScoreJudge
 from rlhf.evaluation.judges.endpoint import EndpointJudge
 from rlhf.evaluation.judges.local import LocalJudge
 from rlhf.evaluation.judges.pairwise import FunctionJudge
-from rlhf.evaluation.lineup import short_names
 from rlhf.models.folders import resolve
 from rlhf.models.preflight import check_weights, classifies
-from rlhf.rewards.config import Reward
+from rlhf.rewards.config import JudgeConfig, Reward, ScoreConfig, spelled_out
 from rlhf.rewards.function import load_function
 from rlhf.rewards.sources import RewardLike, term_of, terms_of
+from rlhf.rollout.policies import short_names
 
 type JudgeLike = RewardLike | list[RewardLike] | Callable[[list[Any], list[str], list[str]], Any]
 
@@ -39,7 +38,7 @@ def judge_of(judge: JudgeLike, config: JudgeConfig, prompts: Data = (), running:
     if isinstance(judge, str) and re.match(r"https?://", judge, re.IGNORECASE):
         takes("an endpoint", *(field.name for field in fields(config) if field.name not in SCORING))
         return EndpointJudge(judge, config)
-    if isinstance(judge, str) and names_function(judge):
+    if isinstance(judge, str) and "function" in spelled_out(judge):
         judge = load_function(judge)
     if isinstance(judge, str | os.PathLike):
         (name,), folder = short_names([judge]), resolve(judge)

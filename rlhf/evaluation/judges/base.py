@@ -8,9 +8,9 @@ import numpy as np
 
 from rlhf.console import working
 from rlhf.data.records import PromptRow, Reply
-from rlhf.data.wanted import NO_COLUMNS
+from rlhf.data.reward_columns import NO_COLUMNS
 from rlhf.evaluation.intervals import credit
-from rlhf.rewards.term import Term, origins_of, probe, term_inputs, wanted_by, weighted_sum
+from rlhf.rewards.scorer import Term, origins_of, probe, term_inputs, wanted_by, weighted_sum
 
 
 class Verdict(NamedTuple):

@@ -15,12 +15,12 @@ import requests
 from requests.adapters import HTTPAdapter
 
 from rlhf.console import progress, say
+from rlhf.data.io.text_or_file import text_or_file
 from rlhf.data.records import PromptRow
-from rlhf.data.text_or_file import text_or_file
 from rlhf.errors import UserError
-from rlhf.evaluation.config import JudgeConfig
 from rlhf.evaluation.judges.pairwise import Answer, PairwiseJudge, Question
 from rlhf.evaluation.judges.retries import RATE_LIMITED, FaultRetry, RateLimits
+from rlhf.rewards.config import JudgeConfig
 
 HOW_TO_ANSWER = "Give your reason in a sentence or two. End with [[A]] or [[B]] for the better reply, or with [[tie]]."
 SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}

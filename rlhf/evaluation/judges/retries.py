@@ -9,7 +9,7 @@ from requests import Response
 from urllib3 import Retry
 from urllib3.exceptions import InvalidHeader
 
-from rlhf.console import tell_once
+from rlhf.console import say_once
 
 RATE_LIMITED = 429
 FIRST_WAIT, LONGEST_WAIT, PATIENCE = 0.5, 30, 300  # seconds; most quotas are by the minute
@@ -48,7 +48,7 @@ class RateLimits:
             if waited + wait > PATIENCE or self._gave_up_at == passed or "insufficient_quota" in response.text:
                 self._gave_up_at = passed
                 return response
-            tell_once("The judge's endpoint is limiting the rate of requests; waiting for it.")
+            say_once("The judge's endpoint is limiting the rate of requests; waiting for it.")
             for second in range(math.ceil(wait)):  # a second at a time, since Ctrl-C does not wake a worker thread
                 time.sleep(min(1, wait - second))
                 if self.cancelled:

@@ -14,9 +14,9 @@ from rlhf.models.folders import resolve
 from rlhf.rewards.config import Reward
 from rlhf.rewards.function import RewardFunction
 from rlhf.rewards.model import RewardModel
+from rlhf.rewards.scorer import Term
 from rlhf.rewards.sources.function import FunctionTerm
 from rlhf.rewards.sources.model import ModelTerm
-from rlhf.rewards.term import Term
 
 # A model's name or folder, a `RewardModel`, a function, a `Reward` or a dict of its keys; or (any of those, weight).
 type RewardLike = str | os.PathLike | RewardFunction | Reward | Term | Mapping[str, Any] | tuple[Any, float]

@@ -12,8 +12,8 @@ from rlhf.errors import UserError
 from rlhf.models.folders import is_calibrated
 from rlhf.rewards.config import Reward
 from rlhf.rewards.model import RewardModel
+from rlhf.rewards.scorer import RowColumns, Term
 from rlhf.rewards.sources import model
-from rlhf.rewards.term import RowColumns, Term
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from rlhf.config import SharedConfig
 from rlhf.data.records import Prompt, Reply
+from rlhf.data.reward_columns import RewardColumns
 from rlhf.data.row import Row, plain
-from rlhf.data.wanted import Wanted
 from rlhf.errors import UserError
 from rlhf.rewards.code import code_digest
 from rlhf.rewards.config import Reward
 from rlhf.rewards.function import RewardFunction, called, load_function, name_of, source_of
-from rlhf.rewards.term import REASONING, REPLY_FIELDS, SAMPLED, RowColumns, Term
+from rlhf.rewards.scorer import REASONING, REPLY_FIELDS, SAMPLED, RowColumns, Term
 
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 PROGRESS = ContextVar("PROGRESS", default=(0, 0))  # the iterations that are done, and all that are planned
@@ -56,13 +56,13 @@ class FunctionTerm(Term):
         return self._takes_any or names[1:2] != ["completions"] or "completion_ids" in names
 
     @property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> RewardColumns:
         """A parameter with a default other than None is a setting."""
         taken = (*REPLY_FIELDS, *TRL_ARGUMENTS) if self._is_trls else REPLY_FIELDS
         further = (each for each in self._parameters[0 if self._is_trls else 2 :] if each.name not in taken)
         named = [each for each in further if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
         given = getattr(self.function, "keywords", {})  # by functools.partial
-        return Wanted(
+        return RewardColumns(
             needed=tuple(each.name for each in named if each.default is each.empty),
             optional=tuple(each.name for each in named if each.default is None and each.name not in given),
             others=self._takes_any,

@@ -10,7 +10,7 @@ from rlhf.data.records import Prompt, Reply
 from rlhf.models.folders import identity, is_calibrated
 from rlhf.rewards.config import Reward
 from rlhf.rewards.model import RewardModel
-from rlhf.rewards.term import TOOL_CALLS, RowColumns, Term
+from rlhf.rewards.scorer import TOOL_CALLS, RowColumns, Term
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""File formats: text, JSON, CSV, xlsx, Parquet and the Arrow cache."""

@@ -1,0 +1,1 @@
+"""Fast paths that only a CUDA device takes."""

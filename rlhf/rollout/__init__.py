@@ -1,0 +1,1 @@
+"""Sampling episodes from a policy, scoring them and shaping their rewards."""

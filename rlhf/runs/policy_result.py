@@ -1,0 +1,103 @@
+"""A trained policy beside its reference, in figures and in words."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rlhf.data.messages import excerpt
+from rlhf.runs.results import Result, share_range
+
+SHOWN_CHARACTERS = 300
+LENGTH_CHANGE = 2  # times, either way, that the verdict remarks on
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyResult(Result):
+    """The policy (after) against the reference (before) on test prompts, with 95% intervals; None if there are none."""
+
+    prompts: int
+    win_rate: float | None = None  # by the training reward; equal rewards count a half
+    low: float | None = None
+    high: float | None = None
+    controlled_win_rate: float | None = None  # as if the replies were equally long
+    controlled_low: float | None = None
+    controlled_high: float | None = None
+    judge_win_rate: float | None = None
+    judge_low: float | None = None
+    judge_high: float | None = None
+    judge_controlled_win_rate: float | None = None
+    judge_controlled_low: float | None = None
+    judge_controlled_high: float | None = None
+    reward_before: float | None = None
+    reward_after: float | None = None
+    gain_low: float | None = None  # of the mean reward, paired by prompt
+    gain_high: float | None = None
+    kl: float | None = None  # nats a reply
+    length_before: float | None = None  # tokens
+    length_after: float | None = None
+    finished_before: float | None = None  # share of replies that stopped in time
+    finished_after: float | None = None
+    diversity_before: float | None = None  # share of token pairs that are distinct
+    diversity_after: float | None = None
+    perplexity_before: float | None = None  # under the reference
+    perplexity_after: float | None = None
+    examples: list[dict[str, Any]] = field(default_factory=list)  # the first rows of held_out.jsonl
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "unclear"]:
+        """By the judge, if there is one; else by the training reward."""
+        low, high = (self.low, self.high) if self.judge_low is None else (self.judge_low, self.judge_high)
+        if low is None or high is None or self.unchanged:
+            return "unclear"
+        return "better" if low > 0.5 else "worse" if high < 0.5 else "unclear"
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether the stage handed back the starting model."""
+        return False
+
+    def _headline(self) -> str:
+        words = "not clearly better" if self.verdict == "unclear" else self.verdict
+        by = "its training reward" if self.judge_win_rate is None else "the judge"
+        return f"By {by}, the policy is {words} than the reference, on {self.prompts:,} held-out prompts."
+
+    def _wins(self) -> Iterator[str]:
+        for prefix, by in (("judge_", "the judge"), ("", "its training reward")):
+            plain, controlled = (
+                [getattr(self, f"{prefix}{kind}{name}") for name in ("win_rate", "low", "high")]
+                for kind in ("", "controlled_")
+            )
+            if plain[0] is not None:
+                yield f"By {by} it wins {share_range(*plain)}{_at_equal_length(plain[1], *controlled)}."
+
+    def _costs(self) -> Iterator[str]:
+        if self.reward_after is None:
+            yield f"Its replies are at a KL of {self.kl:.1f} from the reference."
+        else:
+            yield f"The reward went from {self.reward_before:.2f} to {self.reward_after:.2f}, at a KL of {self.kl:.1f}."
+        changes = [f"Length went from {self.length_before:.0f} to {self.length_after:.0f} tokens"]
+        changes.append(f"replies that stop in time from {self.finished_before:.0%} to {self.finished_after:.0%}")
+        if self.diversity_after is not None:
+            changes.append(f"diversity from {self.diversity_before:.0%} to {self.diversity_after:.0%}")
+            changes.append(f"perplexity from {self.perplexity_before:.1f} to {self.perplexity_after:.1f}")
+        yield "; ".join(changes) + "."
+        lengths = [self.length_before or 1, self.length_after or 1]
+        if max(lengths) > LENGTH_CHANGE * min(lengths):
+            yield "So large a change of length often means that the reward is being exploited: read the replies."
+
+    def examples_shown(self) -> list[str]:
+        lines = []
+        for row in self.examples:
+            lines += ["", f"  Held out: {excerpt(row['prompt'], SHOWN_CHARACTERS)}"]
+            lines += [
+                f"  {side.title():>8}: {excerpt(row[side]['reply'], SHOWN_CHARACTERS)}" for side in ("before", "after")
+            ]
+        return [*lines, ""] if lines and not self.unchanged else []
+
+
+def _at_equal_length(plain_low: float, share: float | None, low: float, high: float) -> str:
+    if share is None:
+        return "; that cannot be told apart from a change of length" * (plain_low > 0.5)
+    return f", and {share_range(share, low, high)} at equal length" + ", so length explains the win" * (
+        plain_low > 0.5 > high
+    )
