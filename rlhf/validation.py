@@ -44,7 +44,8 @@ class Validated:
 
 @cache
 def _adapter(each: Field) -> pydantic.TypeAdapter:
-    return pydantic.TypeAdapter(Annotated[each.type, pydantic.Field(**each.metadata.get("bounds", {}))])
+    kind: Any = Annotated[each.type, pydantic.Field(**each.metadata.get("bounds", {}))]
+    return pydantic.TypeAdapter(kind)
 
 
 def _expected(error: Any) -> str:

@@ -19,7 +19,7 @@ def tokens(samples):
     return [each.sequence.targets.tolist() for each in samples]
 
 
-@pytest.mark.parametrize("pace", [DecodeSchedule(1, 4, 1.0), DecodeSchedule(3, 5, 0.5)])
+@pytest.mark.parametrize("schedule", [DecodeSchedule(1, 4, 1.0), DecodeSchedule(3, 5, 0.5)])
 @pytest.mark.parametrize("kind", [*tiny.PACKED, "bloom"])
 def test_recorded_log_probs_are_plain_transformers(kind, schedule, model, policy, monkeypatch):
     monkeypatch.setattr(decoder, "CPU_SCHEDULE", schedule)
