@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
 
+from rlhf.data import read as readers
 from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.parsing import text_after
-from rlhf.data.read import read_comparisons, read_demonstrations, read_prompt_rows
 from rlhf.data.records import Comparison, Demonstration, replies_of
 from rlhf.data.scoring import check_scorable, data_sequences
 from rlhf.data.tally import Tally
 from rlhf.models.folders import resolve
 from rlhf.models.tokenizers import encoder_for
 from rlhf.recipe.sections import Recipe, Section
+from rlhf.stages import STAGES
 
 ROWS_READ = 200
-READERS: dict[str, Any] = {"sft": read_demonstrations, "reward": read_comparisons, "dpo": read_comparisons}
 
 type Spans = list[tuple[str, bool]]  # text, and whether it gets loss
 
@@ -35,7 +35,7 @@ def preview(recipe: Recipe, stage: str, count: int) -> tuple[list[ShownRow], Tal
     encoder = encoder_for(resolve(section.model or recipe.model), section.config, writes=writes)
     earlier = [recipe.stages[name].data for name in ("sft", "reward") if name in recipe.stages]
     check = encoder.template.check if writes else lambda conversation: check_scorable(encoder, conversation)
-    read = READERS.get(section.kind, read_prompt_rows)
+    read = getattr(readers, STAGES[section.kind].reader)
     rows = list(islice(read(section.data or earlier[0], tally, chat=section.config.chat, check=check), ROWS_READ))
     firsts = {_kind_of(row): at for at, row in reversed(list(enumerate(rows)))}
     chosen = list(dict.fromkeys([*sorted(firsts.values()), *range(len(rows))]))[:count]
@@ -66,7 +66,7 @@ def _shown(encoder: Encoder, section: Section, row: Any) -> ShownRow:
 
 
 def _spans(encoder: Encoder, sequence: TokenSequence, scores: bool) -> Iterator[tuple[str, bool]]:
-    """A policy's loss is on the token after each position read, and a reward model's at that position."""
+    """A policy's loss is on the token after each output position, and a reward model's at that position."""
     ids, marked = sequence.ids.tolist(), set((sequence.output_positions + (not scores)).tolist())
     for has_loss, group in groupby(range(len(ids)), marked.__contains__):
         places = list(group)

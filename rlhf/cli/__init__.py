@@ -5,22 +5,20 @@ import os
 import sys
 
 from rlhf.errors import UserError
+from rlhf.stages import STAGES
 
 # name: (module in this package with `main(name, arguments)`, one line of help)
 COMMANDS = {
     "run": ("train", "run every stage of a recipe; finished stages are skipped"),
-    "sft": ("train", "fine-tune on questions and answers"),
-    "reward": ("train", "train a reward model on comparisons"),
-    "dpo": ("train", "optimise the policy on comparisons directly"),
-    "ppo": ("train", "optimise the policy against rewards"),
+    **{stage: ("train", kind.summary) for stage, kind in STAGES.items()},
     "init": ("init", "write a commented recipe and sample data to edit"),
     "preview": ("preview", "show a recipe's rows as each stage reads them, with the loss marked"),
-    "plan": ("plan", "a recipe's memory and arithmetic on a card, or what a budget buys"),
+    "plan": ("plan", "a recipe's memory and FLOPs on a GPU, or what a budget buys"),
     "import": ("import_", "turn labels in any known layout into comparisons"),
     "rate": ("rate", "rank models by their votes"),
     "sample": ("sample", "sample replies to label, or the best of them to distil"),
     "label": ("label", "label replies in a local page"),
-    "score": ("score", "a reward model's scores for replies, or its accuracy on votes"),
+    "score": ("score", "a reward's or judge's scores for replies, or its accuracy on votes"),
     "compare": ("compare", "win rates and ratings among policies, under any judge"),
     "report": ("report", "write a run's report.html"),
     "chat": ("chat", "talk to a model, or to two side by side"),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.cli.parser import (
+    SCORER_HELP,
     add_precision,
     add_prompts,
     add_reward,
@@ -24,10 +25,6 @@ from rlhf.errors import UserError
 from rlhf.evaluation.config import CompareConfig
 from rlhf.rewards.config import JudgeConfig
 
-JUDGE_HELP = (
-    "A reward model, classifier or language model, by Hub name or folder; a function, as FILE.py:NAME; "
-    "or the URL of an OpenAI-compatible endpoint."
-)
 NO_OPPONENT = (
     "--output holds verdicts between models, so name a second model. To rank one model's own replies, write them with "
     "`rlhf sample MODEL --samples N`, then run `rlhf score REWARD_MODEL FILE --output VOTES` or `rlhf label`."
@@ -38,10 +35,10 @@ def main(name: str, arguments: list[str]) -> None:
     parser = command_parser(name)
     parser.add_argument("models", nargs="+", metavar="MODEL", help="Hub names or folders. The first is the baseline.")
     add_prompts(parser)
-    parser.add_argument("--judge", required=True, help=JUDGE_HELP)
+    parser.add_argument("--judge", required=True, help=SCORER_HELP)
     parser.add_argument("--output", help="Also write the verdicts to this file, as comparisons.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
-    parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    parser.add_argument("--json", action="store_true", help="Print the metrics as JSON.")
     add_settings(parser, CompareConfig)
     add_settings(parser, JudgeConfig, prefix="judge_")
     add_reward(parser, "whose mean is reported, and which picks for --best-of")
@@ -57,37 +54,37 @@ def main(name: str, arguments: list[str]) -> None:
 
     from rlhf.evaluation.compare import compare
 
-    found = compare(
+    compared = compare(
         options.models, prompts_from(options), options.judge, config, judging, rewards=rewards, running=running
     )
     if output:
-        write_jsonl(output, map(to_json, found.verdicts), overwrite=options.overwrite)
-    say(f"{options.prompts}: {found.prompts}.")
-    show(json.dumps(found.as_dict()) if options.json else table(found))
-    for note in found.notes:
+        write_jsonl(output, map(to_json, compared.verdicts), overwrite=options.overwrite)
+    say(f"{options.prompts}: {compared.prompts}.")
+    show(json.dumps(compared.as_dict()) if options.json else table(compared))
+    for note in compared.notes:
         say(note, "yellow")
-    if len(found.models) == 1 and found.models[0].score is None:
+    if len(compared.models) == 1 and compared.models[0].score is None:
         say("This judge compares two models' replies, so it had nothing to judge. Name a second model.", "yellow")
     if output:
-        judged = sum(isinstance(verdict, Comparison) for verdict in found.verdicts)
-        unjudged = f", and {count:,} pairs that got no verdict" if (count := len(found.verdicts) - judged) else ""
+        judged = sum(isinstance(verdict, Comparison) for verdict in compared.verdicts)
+        unjudged = f", and {count:,} pairs that got no verdict" if (count := len(compared.verdicts) - judged) else ""
         say(f"Wrote {judged:,} model-labelled comparisons to {output}{unjudged}.")
 
 
-def table(found: Any) -> str:
-    """A line for each figure and a column for each model, which is numbered so that no name can shift a column."""
-    ratings = {rating.name: rating for rating in found.ratings}
+def table(compared: Any) -> str:
+    """A line for each metric and a column for each model, which is numbered so that no name can shift a column."""
+    ratings = {rating.name: rating for rating in compared.ratings}
 
     def ranged(owner: Callable[[Any], Any], names: str, style: str) -> list[str | None]:
-        figures = [[getattr(owner(each), name, None) for name in names.split()] for each in found.models]
+        metrics = [[getattr(owner(each), name, None) for name in names.split()] for each in compared.models]
         layout = f"{{:{style}}}" + f" ({{:{style}}} to {{:{style}}})" * (len(names.split()) > 1)
-        return [None if None in each else layout.format(*each) for each in figures]
+        return [None if None in each else layout.format(*each) for each in metrics]
 
     def own(names: str, style: str) -> list[str | None]:
         return ranged(lambda each: each, names, style)
 
     rows: dict[str, list[str | None]] = {
-        "": [f"[{at + 1}]" for at in range(len(found.models))],
+        "": [f"[{at + 1}]" for at in range(len(compared.models))],
         "wins against [1]": ranged(lambda each: each.wins, "win_rate low high", ".1%"),
         "  at equal length": ranged(
             lambda each: each.wins, "controlled_win_rate controlled_low controlled_high", ".1%"
@@ -104,8 +101,8 @@ def table(found: Any) -> str:
     cells = {title: [cell or "-" for cell in row] for title, row in rows.items() if any(row)}
     widths = [max(map(len, column)) + 3 for column in zip(*cells.values(), strict=True)]
     about = "{samples} x {:,} prompts at temperature {temperature:g}, up to {max_new_tokens} tokens".format(
-        found.prompts.kept, **found.sampling
+        compared.prompts.kept, **compared.sampling
     )
-    lines = [f"Judged by {found.judge['name']}: {about}. Ranges are 95% intervals.", ""]
-    lines += [f"[{at + 1}] {each.name}" for at, each in enumerate(found.models)] + [""]
+    lines = [f"Judged by {compared.judge['name']}: {about}. Ranges are 95% intervals.", ""]
+    lines += [f"[{at + 1}] {each.name}" for at, each in enumerate(compared.models)] + [""]
     return "\n".join(lines + [f"{title:<20}" + "".join(map(str.rjust, row, widths)) for title, row in cells.items()])

@@ -18,6 +18,10 @@ from rlhf.errors import UserError
 from rlhf.rewards.config import Reward, ScoreConfig, spelled_out
 from rlhf.rollout.config import ReplyConfig
 
+SCORER_HELP = (
+    "A reward model, classifier or language model, by Hub name or folder; a function, as FILE.py:NAME; "
+    "or the URL of an OpenAI-compatible endpoint."
+)
 READING = ("name", "split", "data_dir", "encoding", "sheet", "prompt", "skip_malformed")
 
 

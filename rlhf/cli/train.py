@@ -11,8 +11,9 @@ from rlhf.data.source import is_hub_name, listed
 from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.loading import load_recipe
-from rlhf.recipe.sections import CONFIGS, Recipe
+from rlhf.recipe.sections import Recipe
 from rlhf.runs.folder import REPORT
+from rlhf.stages import STAGES
 
 
 def _add_own(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +22,13 @@ def _add_own(parser: argparse.ArgumentParser) -> None:
     either.add_argument(
         "--from",
         dest="redo_from",
-        choices=list(CONFIGS),
-        help="Set this stage and the later ones aside, and redo them.",
+        choices=list(STAGES),
+        help="Archive this stage and the later ones, and redo them.",
     )
     either.add_argument(
         "--extend",
-        choices=list(CONFIGS),
-        help="Train this finished stage on, to the recipe's higher epochs or iterations, and redo the later ones.",
+        choices=list(STAGES),
+        help="Train this finished stage further, to the recipe's higher epochs or iterations, and redo the later ones.",
     )
 
 

@@ -1,4 +1,4 @@
-"""A classifier as the trainers see it: its outputs at each position read."""
+"""A reward model, critic or classifier as the trainers see it: its outputs at each output position."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,9 +14,9 @@ from rlhf.models.loading import load_classifier, output_layers
 
 
 class Classifier(Network):
-    """A decoder's head is applied at the positions read, never at one guessed from padding ids.
+    """A decoder's head is applied at the output positions, never at one guessed from padding ids.
 
-    An encoder gives one output for a whole passage.
+    An encoder gives one output for a whole sequence.
     """
 
     def __init__(self, name: str, dist: DistributedContext, config: SharedConfig, *, train: bool) -> None:

@@ -1,4 +1,4 @@
-"""One forward pass for every stage: packed where the architecture allows, and padded behind the same methods."""
+"""The forward pass of every stage: packed where the architecture allows, and otherwise padded."""
 
 import gc
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,21 +30,23 @@ from rlhf.engine.sharding import Shards
 from rlhf.errors import UserError
 from rlhf.models.classes import widest_layer
 from rlhf.models.loading import Loaded, Placement
+from rlhf.models.saving import save_model
 
-IDLE = TokenSequence(np.zeros(2, np.int32), np.zeros(1, np.int32))
+DUMMY = TokenSequence(np.zeros(2, np.int32), np.zeros(1, np.int32))
 
-Examples = Sequence[Sequence[TokenSequence]]  # an item's passages always share a pass
-MicroBatchResults = list[tuple[list[int], Tensor]]  # each micro-batch's items, and its result
+Examples = Sequence[Sequence[TokenSequence]]  # an example's sequences always share a micro-batch
+Work = Callable[[list[int]], Tensor]  # from the indices of a micro-batch's examples
+MicroBatchResults = list[tuple[list[int], Tensor]]  # each micro-batch's indices, and its result
 
 
 class Network:
-    """A loaded model, run on passages. Results are flat: a row for each position read, in the passages' order."""
+    """A loaded model. Its results are flat: one row for each output position, in the order of the sequences."""
 
     def __init__(
         self, load: Callable[[Placement], Loaded], dist: DistributedContext, config: SharedConfig, train: bool
     ) -> None:
         self.dist, self.config, self.trains = dist, config, train
-        self.packed = self.shares_prefixes = self.varlen = False
+        self.packed = self.shares_prefixes = self.varlen = self._independent = False
         self.rope_boundary: int | None = None
         if train and dist.fsdp and config.lora:
             say_once("Under LoRA nothing is sharded: each rank holds the frozen base and the adapters.")
@@ -52,17 +55,16 @@ class Network:
             if config.precision == "fp16":
                 raise UserError(f"{self.core.name_or_path} overflows in fp16; set precision to fp32 or auto.")
             self._reload_in_fp32(load, "overflows in fp16")  # as Gemma 3 does, with activations beyond 65,504
-        elif config.precision == "auto" and dist.dtype != torch.float32 and not self.bears_rounding():
+        elif config.precision == "auto" and dist.dtype != torch.float32 and not self.tolerates_half_precision():
             self._reload_in_fp32(load, "is too sensitive to rounding for half precision")  # as the small Pythias are
         self.loss_scale = LossScale() if train and self.dist.dtype == torch.float16 else None
         self.shape = widest_layer(self.core.config)
         self.named_parameters = {name: each for name, each in self.core.named_parameters() if each.requires_grad}
-        self._parameters = list(self.named_parameters.values())
-        self.budget = Budget(self.shape, self.dist, config, self._parameters)
+        self.budget = Budget(self.shape, self.dist, config, self.parameters)
         self.stock_attention = self.core.config._attn_implementation
         self._enable_fast_paths()
         self.rope_boundary = rope_boundary(self.shape)
-        # These change the model during a pass, so two passes cannot run at once.
+        # These change the model during a forward pass, so two micro-batches cannot run at once.
         self._serial = bool(self.rope_boundary) or any(isinstance(each, ParamWrapper) for each in self.core.modules())
 
     def _load(self, load: Callable[[Placement], Loaded]) -> None:
@@ -73,7 +75,7 @@ class Network:
             self.loaded = load(Placement(device, dist.dtype, bool(self.config.quantize)))
         self.shards = Shards(self.core, dist) if shard else None
 
-    def bears_rounding(self) -> bool:
+    def tolerates_half_precision(self) -> bool:
         return True
 
     def _reload_in_fp32(self, load: Callable[[Placement], Loaded], cause: str) -> None:
@@ -89,12 +91,12 @@ class Network:
 
     @property
     def workers(self) -> int:
-        """Passes that run at once. Each holds gradients of its own, which is too much if all weights train."""
+        """Micro-batches that run at once. Each holds its own gradients, which is too much if all weights train."""
         light = (self.config.lora or not torch.is_grad_enabled()) and not self._serial
         return cpu_workers(self.dist.device) if light and not (self.shards or self.budget.shrunk) else 1
 
     def outputs(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """What this kind of model gives, through all of its weights."""
+        """This kind of model's output, computed through all of its weights."""
         raise NotImplementedError
 
     def attend_over(self, layout: PackedRow) -> attention.Attend:
@@ -102,94 +104,91 @@ class Network:
 
     @property
     def chunks_logits(self) -> bool:
-        """Whether no pass holds the logits of all its tokens."""
+        """Whether logits are computed in chunks, and never for a whole micro-batch."""
         return True
 
+    @property
     def parameters(self) -> list[nn.Parameter]:
         """The weights that train."""
-        return self._parameters
+        return list(self.named_parameters.values())
 
     def micro_batches(self, *kinds: Examples) -> list[list[int]]:
-        """Indices of items to run together, counted through all the kinds. Two kinds never share a micro-batch."""
+        """Indices of the examples in each micro-batch, counted through all the kinds, which are never mixed."""
         batches, start = [], 0
-        for items in filter(None, kinds):
-            inputs = [[sequence.inputs for sequence in item] for item in items]
+        for examples in filter(None, kinds):
+            inputs = [[sequence.inputs for sequence in example] for example in examples]
             own = even_micro_batches(inputs, self.budget.tokens(self.chunks_logits), self.shares_prefixes, self.workers)
             batches += [[start + at for at in batch] for batch in own]
-            start += len(items)
+            start += len(examples)
         return batches
 
-    def run_micro_batches(self, work: Callable[[list[int]], Tensor], *kinds: Examples) -> MicroBatchResults:
-        """Each micro-batch with its `work`. Where that has a gradient, its first figure is a loss to learn from.
+    def run_micro_batches(self, work: Work, *kinds: Examples) -> MicroBatchResults:
+        """Run `work` on each micro-batch. If its result has a gradient, backpropagate its first element, the loss.
 
-        On a model that trains, every rank must call this alike, with any number of items. All of a step's work
-        goes in one call, since a retry begins by clearing the gradients.
+        On a model that trains, every rank must call this, with any number of examples. All of a step's work goes in
+        one call, because a retry begins by clearing the gradients.
         """
 
-        def passes(scale: float) -> MicroBatchResults:
+        def run(scale: float) -> MicroBatchResults:
             if self.shards:
                 return self._run_sharded(self.shards, work, kinds, scale)
-            alone = partial(self._run_locally, work, kinds, scale)
-            return self.dist.on_every_process(alone) if self.trains else alone()
+            locally = partial(self._run_locally, work, kinds, scale)
+            return self.dist.on_every_process(locally) if self.trains and not self._independent else locally()
 
         if self.loss_scale and torch.is_grad_enabled():
-            return self.loss_scale.backward(passes, self._parameters, self.dist)
-        return passes(1.0)
+            return self.loss_scale.backward(run, self.parameters, self.dist)
+        return run(1.0)
 
-    def _run_locally(
-        self, work: Callable[[list[int]], Tensor], kinds: Sequence[Examples], scale: float
-    ) -> MicroBatchResults:
-        batches, items = self.micro_batches(*kinds), [item for items in kinds for item in items]
-        try:
-            return list(zip(batches, backward(self.workers, work, batches, self._parameters, scale), strict=True))
-        except RuntimeError as error:
-            if not self.budget.may_shrink(error) or (len(batches) == len(items) and self.workers == 1):
-                raise
-        # Outside the handler, whose traceback holds the failed pass's tensors.
-        for parameter in self._parameters if torch.is_grad_enabled() else []:
-            parameter.grad = None
-        largest = max(sum(len(sequence.ids) for at in batch for sequence in items[at]) for batch in batches)
-        self.budget.shrink(min(largest, self.budget.tokens(self.chunks_logits)))
-        return self._run_locally(work, kinds, scale)
+    def _run_locally(self, work: Work, kinds: Sequence[Examples], scale: float) -> MicroBatchResults:
+        lengths = [sum(len(sequence.ids) for sequence in example) for examples in kinds for example in examples]
 
-    def _run_sharded(
-        self, shards: Shards, work: Callable[[list[int]], Tensor], kinds: Sequence[Examples], scale: float
-    ) -> MicroBatchResults:
-        """Each pass gathers weights from all ranks, so one with fewer makes idle passes that count for nothing."""
+        def plan() -> tuple[Callable[[], MicroBatchResults], int]:
+            batches = self.micro_batches(*kinds)
+            largest = max((sum(lengths[at] for at in batch) for batch in batches), default=0)
+            divisible = len(batches) < len(lengths) or self.workers > 1
+            return (
+                lambda: list(zip(batches, backward(self.workers, work, batches, self.parameters, scale), strict=True)),
+                min(largest, self.budget.tokens(self.chunks_logits)) * divisible,
+            )
+
+        return self.budget.retry_smaller(plan)
+
+    def _run_sharded(self, shards: Shards, work: Work, kinds: Sequence[Examples], scale: float) -> MicroBatchResults:
+        """Each micro-batch all-gathers weights, so a rank with fewer of them runs dummy ones of zero weight."""
         batches = self.micro_batches(*kinds)
-        idle: list[list[int]] = [[]] * (self.dist.all_reduce_max(len(batches)) - len(batches))
+        dummies: list[list[int]] = [[]] * (self.dist.all_reduce_max(len(batches)) - len(batches))
 
         def run(batch: list[int]) -> Tensor:
-            return shards.run(lambda: work(batch) if batch else self.outputs([IDLE]).sum()[None] * 0)
+            return shards.run(lambda: work(batch) if batch else self.outputs([DUMMY]).sum()[None] * 0)
 
-        return list(zip(batches, backward(1, run, batches + idle, self._parameters, scale), strict=False))
+        return list(zip(batches, backward(1, run, batches + dummies, self.parameters, scale), strict=False))
 
     @torch.no_grad()
     def map_sequences(
-        self,
-        function: Callable[[list[TokenSequence]], Tensor],
-        sequences: Sequence[TokenSequence],
-        *,
-        alone: bool = False,
+        self, function: Callable[[list[TokenSequence]], Tensor], sequences: Sequence[TokenSequence]
     ) -> list[Tensor]:
-        """A flat function's rows for each of any number of passages. Within `whole`, a rank may do so `alone`."""
+        """Apply a flat function to any number of sequences, in micro-batches, and split its rows by sequence."""
         results: dict[int, Tensor] = {}
-        over = (lambda work, items: self._run_locally(work, [items], 1.0)) if alone else self.run_micro_batches
-        for batch, flat in over(lambda batch: function([sequences[at] for at in batch]), [[p] for p in sequences]):
+        examples = [[sequence] for sequence in sequences]
+        for batch, flat in self.run_micro_batches(lambda batch: function([sequences[at] for at in batch]), examples):
             results.update(zip(batch, flat.split([len(sequences[at].output_positions) for at in batch]), strict=True))
         return [results[at] for at in range(len(sequences))]
 
     @contextmanager
     def unsharded(self, *, saving: bool = False) -> Iterator[None]:
-        """Within this, a sharded model is gathered, and each rank may use it as it likes; or the first may save it."""
-        loaded, shards = self.loaded, self.shards
-        with shards.unsharded(saving) if shards else nullcontext() as twin:
+        """Within this, a sharded model is gathered, and ranks may use it independently; or the first may save it."""
+        loaded, shards, independent = self.loaded, self.shards, self._independent
+        with shards.unsharded(saving) if shards else nullcontext() as gathered:
             try:
+                self._independent = True
                 if shards:
-                    self.loaded, self.shards = replace(loaded, model=twin, core=twin), None
+                    self.loaded, self.shards = replace(loaded, model=gathered, core=gathered), None
                 yield
             finally:
-                self.loaded, self.shards = loaded, shards
+                self.loaded, self.shards, self._independent = loaded, shards, independent
+
+    def save(self, tokenizer: Any, folder: Path, **notes: Any) -> None:
+        save_model(self.loaded, tokenizer, folder, **notes)
 
     def hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The last hidden states, [N, E]."""
@@ -197,29 +196,33 @@ class Network:
             partial(self.core.base_model, use_cache=False), lambda out: out.last_hidden_state, sequences
         )
 
-    def forward(self, model: Callable, wanted: Callable[[Any], Tensor], sequences: Sequence[TokenSequence]) -> Tensor:
-        """What is `wanted` of the model's output, at the positions read."""
+    def forward(self, model: Callable, select: Callable[[Any], Tensor], sequences: Sequence[TokenSequence]) -> Tensor:
+        """The part of the model's output that `select` picks, at the output positions."""
         long = [len(sequence.inputs) > (self.rope_boundary or math.inf) for sequence in sequences]
-        if not self.rope_boundary or (len(set(long)) == 1 and not self.shards):  # all ranks must make the same passes
-            return self._one_pass(model, wanted, sequences)
+        if not self.rope_boundary or (len(set(long)) == 1 and not self.shards):  # all ranks must run the same passes
+            return self._forward_once(model, select, sequences)
         groups = [[p for p, own in zip(sequences, long, strict=True) if own == side] for side in (False, True)]
-        rows = torch.cat([self._one_pass(model, wanted, group or [IDLE])[: None if group else 0] for group in groups])
+        rows = torch.cat(
+            [self._forward_once(model, select, group or [DUMMY])[: None if group else 0] for group in groups]
+        )
         order = np.argsort(np.repeat(long, [len(sequence.output_positions) for sequence in sequences]), kind="stable")
         return rows[self.tensor(np.argsort(order))]
 
-    def _one_pass(self, model: Callable, wanted: Callable[[Any], Tensor], sequences: Sequence[TokenSequence]) -> Tensor:
+    def _forward_once(
+        self, model: Callable, select: Callable[[Any], Tensor], sequences: Sequence[TokenSequence]
+    ) -> Tensor:
         if not self.packed:
-            inputs, read = self.padded(sequences)
+            inputs, index = self.padded(sequences)
             with self.dist.autocast():
-                return wanted(model(**inputs))[read]
+                return select(model(**inputs))[index]
         layout = pack([sequence.inputs for sequence in sequences], self.shares_prefixes)
-        places = np.concatenate(
+        indices = np.concatenate(
             [path[sequence.output_positions] for path, sequence in zip(layout.paths, sequences, strict=True)]
         )
         ids, positions = self.tensor(layout.ids)[None], self.tensor(layout.positions)[None]
         with self.dist.autocast():
-            row = wanted(model(input_ids=ids, position_ids=positions, attend=self.attend_over(layout))).squeeze(0)
-        return row.index_select(0, self.tensor(places))
+            row = select(model(input_ids=ids, position_ids=positions, attend=self.attend_over(layout))).squeeze(0)
+        return row.index_select(0, self.tensor(indices))
 
     def run_row(self, ids: Tensor, positions: Tensor, attend: attention.Attend) -> Tensor:
         output = self.core.base_model(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
@@ -228,7 +231,7 @@ class Network:
     def padded(
         self, sequences: Sequence[TokenSequence], pad_id: int = 0
     ) -> tuple[dict[str, Tensor], tuple[Tensor, Tensor]]:
-        """Inputs padded on the right, where padding moves no position; and the index of the positions read."""
+        """Inputs padded on the right, which shifts no position; and the index of the output positions."""
         columns = {
             "input_ids": ([sequence.inputs for sequence in sequences], pad_id),
             "attention_mask": ([np.ones_like(sequence.inputs) for sequence in sequences], 0),
@@ -264,7 +267,7 @@ class Network:
         )
 
     def evidence(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """What a fast path must give as plain transformers does."""
+        """What a fast path must reproduce from plain transformers."""
         return self.hidden(sequences)
 
     def fast_paths(self) -> dict[str, bool]:

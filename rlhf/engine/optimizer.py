@@ -1,4 +1,4 @@
-"""The one optimiser step: gradients summed over ranks, clipped, and applied only if finite."""
+"""The optimiser step: gradients are all-reduced, clipped, and applied only if they are finite."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -20,10 +20,10 @@ MAX_SKIPPED = 10  # steps in a row
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """Weights that share a rate, a schedule and a clipping norm."""
+    """Weights that share a learning rate, a schedule and a clipping norm."""
 
     named: Mapping[str, nn.Parameter]
-    rate: float
+    learning_rate: float
     steps: int
     loss_scale: LossScale | None = None  # of its model, in fp16
 
@@ -32,8 +32,8 @@ class ParameterGroup:
         return list(self.named.values())
 
 
-def rate_factor(step: int, steps: int, config: StageConfig) -> float:
-    """The share of the peak rate at a step. No step, first or last, is wasted at 0."""
+def schedule_factor(step: int, steps: int, config: StageConfig) -> float:
+    """The fraction of the peak learning rate at a step. Neither the first step nor the last is wasted at 0."""
     warmup = int(config.warmup * steps)
     if step < warmup:
         return (step + 1) / (warmup + 1)
@@ -44,53 +44,55 @@ def rate_factor(step: int, steps: int, config: StageConfig) -> float:
 class Optimizer:
     """Losses must already be divided by the whole step's count over all ranks, since gradients are only added up."""
 
-    def __init__(self, dist: DistributedContext, config: StageConfig, parts: Mapping[str, ParameterGroup]) -> None:
-        self.dist, self.config, self.parts = dist, config, parts
-        self.named = {f"{role}.{name}": each for role, part in parts.items() for name, each in part.named.items()}
+    def __init__(self, dist: DistributedContext, config: StageConfig, groups: Mapping[str, ParameterGroup]) -> None:
+        self.dist, self.config, self.groups = dist, config, groups
+        self.named = {f"{role}.{name}": each for role, group in groups.items() for name, each in group.named.items()}
         self.parameters = list(self.named.values())
         self.adam = torch.optim.AdamW(
             [
-                {"params": [p for p in part.parameters if (p.ndim > 1) == matrix], "weight_decay": decay, "part": name}
-                for name, part in parts.items()
+                {"params": [p for p in group.parameters if (p.ndim > 1) == matrix], "weight_decay": decay, "name": name}
+                for name, group in groups.items()
                 for matrix, decay in ((True, config.weight_decay), (False, 0.0))
             ],
             fused=True,
         )
-        self.taken = dict.fromkeys(parts, 0)
+        self.steps_taken = dict.fromkeys(groups, 0)
         self.skipped = 0
 
     def step(self, names: Collection[str] | None = None) -> dict[str, float]:
-        """Step these parts, or all. The first part's figures are `grad_norm` and `learning_rate`; others' are named."""
-        parts = {name: part for name, part in self.parts.items() if names is None or name in names}
-        self._sum_over_ranks([parameter for part in parts.values() for parameter in part.parameters])
-        figures: dict[str, float] = {}
+        """Step these groups, or all. The metrics of each but the first have its name as a prefix."""
+        groups = {name: group for name, group in self.groups.items() if names is None or name in names}
+        self._all_reduce_gradients([parameter for group in groups.values() for parameter in group.parameters])
+        metrics: dict[str, float] = {}
         rates = {}
-        for name, part in parts.items():
-            prefix = "" if name == next(iter(self.parts)) else f"{name}_"
-            norm: Any = nn.utils.get_total_norm([p.grad for p in part.parameters])  # type: ignore[misc]
+        for name, group in groups.items():
+            prefix = "" if name == next(iter(self.groups)) else f"{name}_"
+            norm: Any = nn.utils.get_total_norm([p.grad for p in group.parameters])  # type: ignore[misc]
             norm = norm.full_tensor() if is_sharded(norm) else norm
-            nn.utils.clip_grads_with_norm_(part.parameters, self.config.max_grad_norm, norm)
-            rates[name] = self.rate(name)
-            figures |= {f"{prefix}grad_norm": norm.item(), f"{prefix}learning_rate": rates[name]}
-            figures |= {f"{prefix}loss_scale": part.loss_scale.scale} if part.loss_scale else {}
-            self.taken[name] += 1
+            nn.utils.clip_grads_with_norm_(group.parameters, self.config.max_grad_norm, norm)
+            rates[name] = self.learning_rate(name)
+            metrics |= {f"{prefix}grad_norm": norm.item(), f"{prefix}learning_rate": rates[name]}
+            metrics |= {f"{prefix}loss_scale": group.loss_scale.scale} if group.loss_scale else {}
+            self.steps_taken[name] += 1
         # Every rank has the same sums, so all take this decision alike.
-        finite = all(map(math.isfinite, figures.values()))
+        finite = all(map(math.isfinite, metrics.values()))
         if finite:
-            for group in self.adam.param_groups:
-                group["lr"] = rates.get(group["part"], 0.0)
+            for adam_group in self.adam.param_groups:
+                adam_group["lr"] = rates.get(adam_group["name"], 0.0)
             self.adam.step()
         self.adam.zero_grad()
         self.skipped = 0 if finite else self.skipped + 1
         if self.skipped >= MAX_SKIPPED:
             raise UserError(f"{MAX_SKIPPED} steps in a row had non-finite gradients; lower learning_rate, or use fp32.")
-        return figures | {"skipped": float(not finite)}
+        return metrics | {"skipped": float(not finite)}
 
-    def rate(self, name: str) -> float:
-        """Of that part's next step."""
-        return self.parts[name].rate * rate_factor(self.taken[name], self.parts[name].steps, self.config)
+    def learning_rate(self, name: str) -> float:
+        """For that group's next step."""
+        return self.groups[name].learning_rate * schedule_factor(
+            self.steps_taken[name], self.groups[name].steps, self.config
+        )
 
-    def _sum_over_ranks(self, parameters: list[nn.Parameter]) -> None:
+    def _all_reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         buckets: list[list[Tensor]] = []
         size = BUCKET
         for parameter in parameters:
@@ -109,15 +111,15 @@ class Optimizer:
                 gradient.copy_(total.view_as(gradient))
 
     def state(self) -> dict[str, Tensor]:
-        """The trained weights and all that their next step depends on. Every rank must ask, and the first gets it."""
-        keeps, tensors = self.dist.rank == 0, {"counts": torch.tensor([self.skipped, *self.taken.values()])}
+        """The trained weights and Adam's state. Every rank must call this, and the main process gets the result."""
+        keeps, tensors = self.dist.rank == 0, {"counts": torch.tensor([self.skipped, *self.steps_taken.values()])}
         for key, parameter in self.named.items():
             for name, value in {"weight": parameter, **self.adam.state.get(parameter, {})}.items():
                 if keeps or is_sharded(value):
                     tensors[f"{key}.{name}"] = gathered(value)
-        for name, part in self.parts.items():
-            if part.loss_scale:
-                tensors[f"loss_scale.{name}"] = torch.tensor([part.loss_scale.scale, part.loss_scale.good_steps])
+        for name, group in self.groups.items():
+            if group.loss_scale:
+                tensors[f"loss_scale.{name}"] = torch.tensor([group.loss_scale.scale, group.loss_scale.good_steps])
         return tensors
 
     @torch.no_grad()
@@ -125,16 +127,16 @@ class Optimizer:
         stored = {
             key.removesuffix(".weight")
             for key in tensors
-            if key.partition(".")[0] in self.parts and key.endswith(".weight")
+            if key.partition(".")[0] in self.groups and key.endswith(".weight")
         }
         if odd := sorted(stored ^ self.named.keys()):
             raise UserError(f"the checkpoint's weights are not those that now train: only one side has {odd[0]}.")
-        self.skipped, *taken = tensors["counts"].tolist()
-        self.taken = dict(zip(self.parts, taken, strict=True))
-        for name, part in self.parts.items():
-            # With `precision: auto`, the checkpoint may be from a card that needed no scale.
-            if part.loss_scale and (saved := tensors.get(f"loss_scale.{name}")) is not None:
-                part.loss_scale.scale, part.loss_scale.good_steps = float(saved[0]), int(saved[1])
+        self.skipped, *steps_taken = tensors["counts"].tolist()
+        self.steps_taken = dict(zip(self.groups, steps_taken, strict=True))
+        for name, group in self.groups.items():
+            # With `precision: auto`, the checkpoint may be from a GPU that needed no scale.
+            if group.loss_scale and (saved := tensors.get(f"loss_scale.{name}")) is not None:
+                group.loss_scale.scale, group.loss_scale.good_steps = float(saved[0]), int(saved[1])
         for key, parameter in self.named.items():
             parameter.copy_(placed_like(tensors[f"{key}.weight"], parameter))
             if f"{key}.step" in tensors:

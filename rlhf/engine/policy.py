@@ -19,9 +19,8 @@ from rlhf.engine.logprobs import LMHead, LogitTransform, picked
 from rlhf.engine.network import Network
 from rlhf.models.folders import read_json
 from rlhf.models.loading import load_policy
-from rlhf.models.saving import save_model
 
-MOST_NOISE = 0.02  # nats of KL at a typical token
+MAX_ROUNDING_KL = 0.02  # nats of KL at a typical token
 FLOOR = -100.0  # some models give unused tokens a logit of minus infinity
 
 
@@ -30,8 +29,7 @@ class Policy(Network):
         self, name: str, encoder: Encoder, dist: DistributedContext, config: SharedConfig, *, train: bool
     ) -> None:
         end_id, *other_ends = encoder.end_ids if config.chat else [encoder.tokenizer.eos_token_id]
-        self.logit_transform: LogitTransform | None = None  # with which its logits are computed in chunks
-        self.sampler: str | None = None  # chosen at its first sample
+        self.logit_transform: LogitTransform | None = None  # if set, its logits are computed in chunks
         super().__init__(lambda where: load_policy(name, where, config if train else None, end_id), dist, config, train)
         self.encoder, self.cuda_graphs = encoder, config.cuda_graphs and dist.device.type == "cuda"
         declared = read_json(name, "generation_config.json").get("eos_token_id")
@@ -47,7 +45,7 @@ class Policy(Network):
     def log_probs(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, states: bool = False
     ) -> Tensor:
-        """[N, 2]: the log-probability of each token read, and the entropy there. `states` appends E hidden columns."""
+        """[N, 2]: each target token's log-probability, and the entropy there. `states` appends E hidden columns."""
         targets = self.tensor(np.concatenate([sequence.targets for sequence in sequences]))
         if self.chunks_logits:
             hidden = self.hidden(sequences)
@@ -71,16 +69,16 @@ class Policy(Network):
     def log_probs_of(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, states: bool = False
     ) -> list[Tensor]:
-        """`log_probs` for each of any number of passages, without gradients."""
+        """`log_probs` for each of any number of sequences, without gradients."""
         return self.map_sequences(lambda batch: self.log_probs(batch, temperature, states=states), sequences)
 
     def sequence_log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """[B]: the log-probability of each passage's reply."""
+        """[B]: the log-probability of each sequence's completion."""
         parts = self.log_probs(sequences)[:, 0].split([len(sequence.output_positions) for sequence in sequences])
         return torch.stack([part.sum() for part in parts])
 
     def sequence_log_probs_of(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[float]:
-        """The same for any number of passages, without gradients."""
+        """The same for any number of sequences, without gradients."""
         sums = [rows[:, 0].sum() for rows in self.log_probs_of(sequences, temperature)]
         return torch.stack(sums).tolist() if sums else []
 
@@ -88,8 +86,8 @@ class Policy(Network):
     def chunks_logits(self) -> bool:
         return self.logit_transform is not None
 
-    def bears_rounding(self) -> bool:
-        """Whether its next-token distribution stays put when its embeddings move by one rounding."""
+    def tolerates_half_precision(self) -> bool:
+        """Whether its next-token distribution stays put when its embeddings move by one rounding error."""
 
         def nudge(_: Any, inputs: Any, output: Tensor) -> Tensor:
             signs = torch.arange(output.shape[-1], device=output.device) % 2 * 2 - 1
@@ -101,10 +99,10 @@ class Policy(Network):
             after = self.probe(partial(self.logits, temperature=1.0)).log_softmax(1).clamp(min=FLOOR)
         self.logit_transform = None  # until its own check
         kl = (before.exp() * (before - after)).sum(1).sort().values
-        return bool(kl[len(kl) // 2] <= MOST_NOISE)
+        return bool(kl[len(kl) // 2] <= MAX_ROUNDING_KL)
 
     def evidence(self, sequences: Sequence[TokenSequence]) -> Tensor:
-        """Every token's log-probability, less their mean, beside which a wrong scale would look small."""
+        """Every token's log-probability, centred, because beside their mean a wrong scale would look small."""
         log_probs = self.logits(sequences, 1.0).log_softmax(1).clamp(min=FLOOR)
         return log_probs - log_probs.mean(1, keepdim=True)
 
@@ -127,6 +125,6 @@ class Policy(Network):
         check.try_packing()
         check.announce("policy")
 
-    def save(self, folder: Path, **notes: Any) -> None:
-        save_model(self.loaded, self.encoder.tokenizer, folder, **notes)
+    def save(self, tokenizer: Any, folder: Path, **notes: Any) -> None:
+        super().save(tokenizer, folder, **notes)
         self.core.generation_config.save_pretrained(folder)

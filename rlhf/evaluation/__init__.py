@@ -1,1 +1,1 @@
-"""Held-out figures, each with its interval."""
+"""Held-out metrics, each with its confidence interval."""

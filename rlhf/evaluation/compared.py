@@ -1,6 +1,5 @@
 """What a comparison of policies found."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,11 +7,12 @@ from rlhf.data.records import Candidates, Comparison
 from rlhf.data.tally import Tally
 from rlhf.evaluation.win_rates import WinRate
 from rlhf.ratings.leaderboard import Rating
+from rlhf.rewards.pairwise import counts_in_words
 
 
 @dataclass(frozen=True)
 class Standing:
-    """One model's figures. Tokens, KL and perplexity are the first model's."""
+    """One model's metrics. Tokens, KL and perplexity are the first model's."""
 
     name: str
     wins: WinRate | None  # against the first model
@@ -39,14 +39,14 @@ class Compared:
     models: list[Standing]
     ratings: list[Rating]  # best first
     verdicts: list[Comparison | Candidates]  # a pair that got no verdict has no ranks
-    judge: dict[str, Any]  # its name, the models that were trained against it, and how the asking went
+    judge: dict[str, Any]  # its name, the models that were trained against it, and a pairwise one's counts
     sampling: dict[str, Any]
     prompts: Tally
     unchecked: list[str]  # models trained here whose training prompts are not known, being outside their runs
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know before trusting the figures."""
+        """What a reader must know before trusting the metrics."""
         judge = self.judge
         notes = [
             f"{name} was trained against this judge, so its wins may be the judge's blind spots. Use another judge."
@@ -62,7 +62,7 @@ class Compared:
             for each in self.models
             if each.wins and each.wins.controlled_win_rate is None
         ]
-        return [*notes, f"The judge: {asking_in_words(judge)}"] if judge.get("asked") else notes
+        return [*notes, f"The judge: {counts_in_words(judge)}"] if judge.get("asked") else notes
 
     def as_dict(self) -> dict[str, Any]:
         """First, the wins of the last model against the first."""
@@ -75,11 +75,3 @@ class Compared:
             "prompts": self.prompts.as_dict(),
             "notes": self.notes,
         }
-
-
-def asking_in_words(account: Mapping[str, Any]) -> str:
-    return (
-        "of {asked:,} questions (each pair in both orders), {unparsable:,} got an unparsable answer and {failed:,} "
-        "failed or were too long; those pairs are left out. In {order_decided:,} pairs it chose the same place both "
-        "times."
-    ).format(**account)

@@ -1,107 +1,123 @@
-"""A policy's replies to prompts that it was not trained on, with their scores; and the verdict's figures from them."""
+"""The evaluator behind the guard, the verdict, `compare` and best-of-n. It scores each reply once."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
-
-import numpy as np
+from dataclasses import replace
 
 from rlhf.console import working
-from rlhf.data.encoding import EncodedPrompt
-from rlhf.data.messages import prompt_key
-from rlhf.data.records import Reply
-from rlhf.data.splits import conversation_keys
+from rlhf.data.encoding import EncodedPrompt, TokenSequence
 from rlhf.engine.policy import Policy
-from rlhf.evaluation.intervals import credit, mean_interval
-from rlhf.evaluation.measuring import measured, reply_in
-from rlhf.evaluation.metrics import MEMBER, Measured, columns_of, means_of, with_traits
-from rlhf.evaluation.token_kl import departures
-from rlhf.evaluation.win_rates import win_rate
-from rlhf.rewards.scorer import Term, shortened_by, term_inputs, weighted_sum
-from rlhf.rollout.sampler import Stream, rescored, sample
-from rlhf.runs.writer import Stage
+from rlhf.evaluation.intervals import credit
+from rlhf.evaluation.metrics import MEMBER, with_metrics
+from rlhf.rewards.pairwise import PairwiseScorer, Verdict
+from rlhf.rewards.scorer import Scorer, weighted_sum
+from rlhf.rollout.episode import Episode
 
-SIDES = ("before", "after")
-EXAMPLES_SHOWN = 5
+type Table = Sequence[Sequence[Episode]]  # table[model][n] answers the n-th prompt
 
 
-@dataclass(frozen=True)
 class Evaluator:
-    reference: Policy
-    terms: Sequence[Term]  # the training reward, if there is one
-    judge: Term | None
-    seed: int
-    max_new_tokens: int
-    temperature: float
+    """Each of `metrics`, such as "reward" or "judge", is a weighted sum of scorers. Or the judge is pairwise."""
 
-    def replies(
-        self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], *, loss: bool = False
-    ) -> list[Measured]:
-        """A row for each prompt, on every rank. The same `key` gives a prompt the same luck."""
-        with policy.unsharded():
-            rows = policy.dist.all_gather(policy.dist.on_every_process(lambda: self._share(policy, prompts, key, loss)))
-        return with_traits(rows, len({prompt_key(each.prompt) for each in prompts}))
+    def __init__(self, **metrics: Sequence[Scorer]) -> None:
+        self.scorers = [scorer for scorers in metrics.values() for scorer in scorers]
+        self.pairwise = next((scorer for scorer in self.scorers if isinstance(scorer, PairwiseScorer)), None)
+        self.metrics = {name: scorers for name, scorers in metrics.items() if scorers and self.pairwise not in scorers}
 
-    def _share(
-        self, policy: Policy, prompts: Sequence[EncodedPrompt], key: Sequence[int], loss: bool
-    ) -> list[Measured]:
-        places = policy.dist.local_slice(range(len(prompts)))
-        mine, keys = [prompts[at] for at in places], [(self.seed, *key, at) for at in places]
-        drawn = sample(policy, [each.ids for each in mine], keys, 1, self.max_new_tokens, self.temperature)
-        texts, kl_at = [each.prompt for each in mine], None if policy is self.reference else self.temperature
-        drawn = rescored(policy, drawn, kl_at) if kl_at else drawn
-        rows = measured(texts, drawn, self.reference, [each.sequence for each in drawn], kl_at=kl_at, loss=loss)
-        scores = self._scores(mine, [reply_in(row) for row in rows])
-        return [row | {name: float(each[at]) for name, each in scores.items()} for at, row in enumerate(rows)]
+    def try_out(self, prompt: EncodedPrompt) -> None:
+        for scorer in {scorer.key: scorer for scorer in self.scorers}.values():
+            scorer.try_out(prompt.prompt, prompt.columns)
 
-    def _scores(self, prompts: Sequence[EncodedPrompt], replies: list[Reply]) -> dict[str, np.ndarray]:
-        given = term_inputs(prompts, replies)
-        scores: dict[str, Any] = {}
-        for term in self.terms:
-            own, members = term.with_members(*given)
-            scores["reward"] = scores.get("reward", 0) + term.weight * own
-            scores |= {f"{MEMBER}{term.name}/{n}": term.weight * each for n, each in enumerate(members, 1)}
-        return scores | ({"judge": weighted_sum([self.judge], *given)} if self.judge else {})
+    def score(self, table: Table, *names: str) -> list[list[Episode]]:
+        """Add these metrics, or all. No scorer is asked again for a score that an episode already has."""
+        scored = [list(episodes) for episodes in table]
+        for name in names or self.metrics:
+            for scorer in self.metrics[name]:
+                _add_scores(scored, scorer)
+            scored = [[with_metrics(episode, **self._summed(name, episode)) for episode in row] for row in scored]
+        return scored
 
-    def verdict(self, policy: Policy, prompts: Sequence[EncodedPrompt], stage: Stage) -> list[Measured]:
-        """For each prompt, the reference's reply and the policy's, drawn independently. The stage keeps them."""
-        with working(f"{stage.name}: answering held-out prompts"), policy.unsharded():
-            shortened = shortened_by(scorers := [*self.terms, *filter(None, [self.judge])])
-            before, after = (
-                self.replies(model, prompts, (Stream.VERDICT, side), loss=True)
-                for side, model in enumerate((self.reference, policy))
-            )
-            if policy.dist.all_reduce_max(shortened_by(scorers) > shortened):  # so that both replies have one prompt
-                rows = [row for pair in zip(before, after, strict=True) for row in pair]
-                twice = [prompt for prompt in prompts for _ in SIDES]
-                for name, scores in policy.dist.on_main_process(
-                    lambda: self._scores(twice, list(map(reply_in, rows)))
-                ).items():
-                    for row, score in zip(rows, scores.tolist(), strict=True):
-                        row[name] = score
-            tokens = departures(policy, self.reference, prompts, after, self.temperature)
-        for row in (*before, *after):
-            del row["tokens"], row["sampled"]
-        rows = [{"prompt": p.prompt, "before": a, "after": b} for p, a, b in zip(prompts, before, after, strict=True)]
-        stage.append("held_out.jsonl", rows)
-        stage.append("departures.jsonl", tokens)
-        return rows
+    def _summed(self, name: str, episode: Episode) -> dict[str, float]:
+        """The metric and, for the guard, the score of each member of a reward's ensemble."""
+        members = {
+            f"{MEMBER}{scorer.name}/{n}": scorer.weight * episode.scores[f"{scorer.key}/{n}"]
+            for scorer in self.metrics[name]
+            for n in range(1, len(scorer.models) + 1)
+            if name == "reward" and len(scorer.models) > 1
+        }
+        return {name: weighted_sum(self.metrics[name], episode.scores), **members}
+
+    def verdicts(self, pairs: Sequence[tuple[Episode, Episode]]) -> list[Verdict]:
+        """The judge's, on pairs of scored episodes."""
+        if self.pairwise:
+            return self.pairwise.compare(pairs)
+        scores = [[first.metrics["judge"], second.metrics["judge"]] for first, second in pairs]
+        return [Verdict(float(credit(a - b)), {"scores": [a, b]}) for a, b in scores]
+
+    def score_against(self, baseline: Sequence[Episode], episodes: Sequence[Episode]) -> Table:
+        """Score both. From a pairwise judge, "judge" is an episode's share of the win, or NaN for no verdict."""
+        baseline, episodes = self.score([baseline, episodes])
+        if not self.pairwise:
+            return baseline, episodes
+        verdicts = self.verdicts(list(zip(episodes, baseline, strict=True)))
+        shares = [math.nan if verdict.share is None else verdict.share for verdict in verdicts]
+        return (
+            [with_metrics(episode, judge=1 - share) for episode, share in zip(baseline, shares, strict=True)],
+            [with_metrics(episode, judge=share) for episode, share in zip(episodes, shares, strict=True)],
+        )
+
+    def best_of(self, candidates: Table) -> list[Episode]:
+        """Best-of-n (Stiennon et al., 2020): for each prompt, the candidate with the highest reward.
+
+        Whatever the rewards, a reply with text beats an empty one, and a chat reply that stops beats a cut-off one.
+        """
+
+        def merit(episode: Episode) -> tuple[bool, bool, float]:
+            stops = episode.finished or isinstance(episode.prompt, str)
+            return bool(episode.reply.shown.strip()), stops, episode.metrics.get("reward", 0.0)
+
+        scored = self.score(candidates, "reward") if len(candidates) > 1 else candidates
+        return [max(episodes, key=merit) for episodes in zip(*scored, strict=True)]
 
 
-def figures(rows: Sequence[Measured]) -> dict[str, Any]:
-    """The verdict's figures from the rows of `Examiner.verdict`."""
-    result: dict[str, Any] = {"prompts": len(rows), "examples": rows[:EXAMPLES_SHOWN]}
-    if not rows:
-        return result
-    keys = conversation_keys(row["prompt"] for row in rows)
-    before, after = (columns_of([row[side] for row in rows]) for side in SIDES)
-    theirs, ours = ([row[side]["reply"] for row in rows] for side in SIDES)
-    for side, columns in zip(SIDES, (before, after), strict=True):
-        result |= {name if name == "kl" else f"{name}_{side}": mean for name, mean in means_of(columns).items()}
-    for score, prefix in (("reward", ""), ("judge", "judge_")):
-        if score in after:
-            wins = win_rate(credit(np.subtract(after[score], before[score])).tolist(), ours, theirs, keys)
-            result |= {prefix + name: figure for name, figure in asdict(wins).items() if name != "pairs"}
-    if "reward" in after and len(set(keys)) > 1:
-        _, result["gain_low"], result["gain_high"] = mean_interval(np.subtract(after["reward"], before["reward"]), keys)
-    return result
+def _add_scores(table: list[list[Episode]], scorer: Scorer) -> None:
+    # Equal replies are scored once, so they tie exactly. A prompt's replies go together, so they share its tokens.
+    by_prompt = enumerate(zip(*table, strict=True))
+    missing = {(n, e.reply.key): e for n, episodes in by_prompt for e in episodes if scorer.key not in e.scores}
+    if not missing:
+        return
+    with working(f"{scorer.name}: scoring {len(missing):,} replies"):
+        columns = scorer.with_members(list(missing.values()))
+    keys = [scorer.key, *(f"{scorer.key}/{n}" for n in range(1, len(columns)))]
+    scores = dict(zip(missing, zip(*(column.tolist() for column in columns), strict=True), strict=True))
+    for episodes in table:
+        for n, episode in enumerate(episodes):
+            new = dict(zip(keys, scores.get((n, episode.reply.key), ()), strict=False))
+            episodes[n] = replace(episode, scores={**new, **episode.scores})
+
+
+def add_reference_metrics(
+    episodes: Sequence[Episode],
+    reference: Policy,
+    *,
+    kl_temperature: float | None,
+    loss: bool,
+    sequences: Sequence[TokenSequence] | None = None,
+) -> list[Episode]:
+    """Add "kl", at the temperature that they were sampled at, and "loss", the reference's negative log-likelihood.
+
+    `sequences` are the episodes in the reference's tokens, if those differ.
+    """
+    sequences = sequences or [episode.sequence for episode in episodes]
+    temperatures = filter(None, {kl_temperature, 1.0 if loss else None})
+    log_probs = {temperature: reference.sequence_log_probs_of(sequences, temperature) for temperature in temperatures}
+    measured = []
+    for n, episode in enumerate(episodes):
+        kl = {"kl": float(episode.policy_log_probs.sum()) - log_probs[kl_temperature][n]} if kl_temperature else {}
+        measured.append(with_metrics(episode, **kl, **({"loss": -log_probs[1.0][n]} if loss else {})))
+    return measured
+
+
+def best_of_kl_bound(n: int) -> float:
+    """The KL of best-of-n from the model that sampled the n. It is exact where no two replies tie."""
+    return math.log(n) - (n - 1) / n

@@ -1,17 +1,21 @@
-"""What replies are like, apart from their scores. Each measure is a column with a number for every reply."""
+"""Length, repetition and diversity, and the columns and means of episodes' metrics."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
-from typing import Any
+from dataclasses import replace
+from itertools import batched, pairwise
 
 import numpy as np
 
-type Measured = dict[str, Any]  # a reply or a step, with its figures
-type Columns = Mapping[str, Sequence[float]]
-NOT_NUMBERS = ("reply", "reasoning", "tool_calls", "tokens", "sampled")
-MEMBER = "member/"  # then an ensemble's name and a number: the column of one of its models
+from rlhf.rollout.episode import Episode
+
+type Columns = Mapping[str, Sequence[float]]  # each metric's value for every episode
+MEMBER = "member/"  # followed by an ensemble's name and a number: the metric for one of its models
+
+
+def with_metrics(episode: Episode, **metrics: float) -> Episode:
+    return replace(episode, metrics={**episode.metrics, **metrics})
 
 
 def perplexity(loss: float) -> float:
@@ -19,42 +23,47 @@ def perplexity(loss: float) -> float:
 
 
 def repetition(tokens: Sequence[int]) -> float:
-    """The share of a reply's token triples that it has used before."""
-    triples = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    return 1 - len(set(triples)) / len(triples) if triples else 0.0
+    """The fraction of a reply's trigrams that are repeats."""
+    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-def novelties(replies: Sequence[Sequence[int]]) -> list[float]:
-    """Each reply's part in distinct-2 (Li et al., 2016): a token pair that is used n times counts 1/n each time.
+def distinct_bigrams(replies: Sequence[Sequence[int]]) -> list[float]:
+    """Each reply's part in distinct-2 (Li et al., 2016): a bigram that occurs n times counts 1/n each time.
 
-    A reply's start counts as a token, so that replies of one token have a pair.
+    A reply's start counts as a token, so that a reply of one token has a bigram.
     """
-    pairs = [list(pairwise([-1, *tokens])) for tokens in replies]
-    uses = Counter(pair for each in pairs for pair in each)
-    return [sum(1 / uses[pair] for pair in each) / len(each) for each in pairs]
+    bigrams = [list(pairwise([-1, *tokens])) for tokens in replies]
+    counts = Counter(bigram for reply in bigrams for bigram in reply)
+    return [sum(1 / counts[bigram] for bigram in reply) / len(reply) for reply in bigrams]
 
 
-def with_traits(rows: Sequence[Measured], distinct: int | None = None) -> list[Measured]:
-    """One model's rows, with the traits of their `tokens`.
+def add_text_metrics(
+    episodes: Sequence[Episode], prompts: int | None = None, tokens: Sequence[Sequence[int]] | None = None
+) -> list[Episode]:
+    """Add length, repetition and diversity, from each episode's own tokens or from `tokens`.
 
-    If the rows go round `distinct` prompts, diversity is within each round, so a prompt's replies may agree.
+    If the episodes cycle through a number of `prompts`, diversity is within each cycle: a prompt's replies may agree.
     """
-    size, tokens = distinct or len(rows) or 1, [row["tokens"] for row in rows]
-    novel = [each for start in range(0, len(rows), size) for each in novelties(tokens[start : start + size])]
+    tokens = tokens or [episode.reply.ids for episode in episodes]
+    diversity = [each for cycle in batched(tokens, prompts or len(tokens) or 1) for each in distinct_bigrams(cycle)]
     return [
-        row | {"length": len(row["tokens"]), "repetition": repetition(row["tokens"]), "diversity": novelty}
-        for row, novelty in zip(rows, novel, strict=True)
+        with_metrics(episode, length=len(ids), repetition=repetition(ids), diversity=distinct)
+        for episode, ids, distinct in zip(episodes, tokens, diversity, strict=True)
     ]
 
 
-def columns_of(rows: Sequence[Measured]) -> dict[str, list[float]]:
-    columns = {name: [float(row[name]) for row in rows] for name in rows[0] if name not in NOT_NUMBERS}
-    return columns | {"empty": [float(not (row["reply"].strip() or row.get("tool_calls"))) for row in rows]}
+def columns_of(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    columns = {name: [float(episode.metrics[name]) for episode in episodes] for name in episodes[0].metrics}
+    return columns | {
+        "finished": [float(episode.finished) for episode in episodes],
+        "empty": [float(not episode.reply.shown.strip()) for episode in episodes],
+    }
 
 
 def means_of(columns: Columns) -> dict[str, float]:
-    """Means over replies, except that diversity and perplexity are over tokens."""
-    means = {name: float(np.mean(values)) for name, values in columns.items()}
+    """Means over episodes, except that diversity and perplexity are over tokens. A missing verdict is left out."""
+    means = {name: float((np.nanmean if name == "judge" else np.mean)(values)) for name, values in columns.items()}
     means["diversity"] = float(np.average(columns["diversity"], weights=columns["length"]))
     if "loss" in means:
         means["perplexity"] = perplexity(means.pop("loss") / means["length"])

@@ -1,4 +1,4 @@
-"""Replies from several models to the same prompts: all of them to judge, or the best of them to imitate."""
+"""`rlhf sample`: replies from several models, either all of them to label or the best of them to imitate."""
 
 import gc
 from collections.abc import Sequence
@@ -7,31 +7,23 @@ from dataclasses import replace
 from rlhf.config import SharedConfig
 from rlhf.data.messages import as_context
 from rlhf.data.read import Data, read_prompt_rows
-from rlhf.data.records import Candidates, Demonstration, PromptRow
+from rlhf.data.records import Candidates, Demonstration
 from rlhf.data.tally import Tally
-from rlhf.evaluation.best_of import best_of
-from rlhf.rewards.scorer import probe, wanted_by
-from rlhf.rewards.sources import RewardLike, terms_of
+from rlhf.evaluation.evaluator import Evaluator, Table
+from rlhf.rewards.scorer import columns_for
+from rlhf.rewards.sources import ScorerLike, open_rewards
 from rlhf.rollout.config import SampleConfig
 from rlhf.rollout.policies import PolicySet
-from rlhf.rollout.sampler import Drawn
 
 
 def sample_candidates(
     models: Sequence[str], data: Data, config: SampleConfig, running: SharedConfig, tally: Tally
 ) -> list[Candidates]:
     """Every model answers every prompt that fits them all."""
-    policies, samples = (
-        PolicySet(models, config, config.chat, running),
-        config.samples or (2 if len(models) == 1 else 1),
-    )
-    rows, ids = policies.fitting(list(read_prompt_rows(data, tally, chat=policies.chat, check=policies.check)), tally)
-    names = [name for name in policies.names for _ in range(samples)]
+    samples = config.samples or (2 if len(models) == 1 else 1)
+    table = _sample(PolicySet(models, config, config.chat, running), data, samples, Evaluator(), tally)
     return [
-        Candidates(
-            row.prompt, tuple(replace(each.reply(row.prompt), model=n) for each, n in zip(own, names, strict=True))
-        )
-        for row, own in zip(rows, _drawn(policies, rows, ids, samples), strict=True)
+        Candidates(group[0].prompt, tuple(episode.reply for episode in group)) for group in zip(*table, strict=True)
     ]
 
 
@@ -39,35 +31,37 @@ def sample_best(
     models: Sequence[str],
     data: Data,
     count: int,
-    rewards: Sequence[RewardLike],
+    rewards: Sequence[ScorerLike],
     config: SampleConfig,
     running: SharedConfig,
     tally: Tally,
 ) -> list[Demonstration]:
     """For each prompt, the best of `count` replies from each model."""
-    policies, terms = PolicySet(models, config, config.chat, running), terms_of(rewards, running)
-    rows, ids = policies.fitting(
-        list(read_prompt_rows(data, tally, chat=policies.chat, wanted=wanted_by(terms), check=policies.check)), tally
+    policies, evaluator = (
+        PolicySet(models, config, config.chat, running),
+        Evaluator(reward=open_rewards(rewards, running)),
     )
-    probe(terms, rows[0].prompt, rows[0].columns)
-    drawn, best = _drawn(policies, rows, ids, count), []
-    for row, own, n in zip(rows, drawn, best_of(rows, drawn, terms), strict=True):
-        if (reply := own[n].reply(row.prompt)).shown.strip():
-            best.append(Demonstration.of(as_context(row.prompt), reply, cut_off=not own[n].finished))
+    best = []
+    for episode in evaluator.best_of(_sample(policies, data, count, evaluator, tally)):
+        if episode.reply.shown.strip():
+            best.append(Demonstration.of(as_context(episode.prompt), episode.reply))
         else:
             tally.drop("every reply was empty")
     return best
 
 
-def _drawn(
-    policies: PolicySet, rows: Sequence[PromptRow], ids: Sequence[Sequence[list[int]]], samples: int
-) -> list[list[Drawn]]:
-    """Each prompt's replies, model after model."""
-    drawn: list[list[Drawn]] = [[] for _ in rows]
-    for number in range(len(policies.names)):
-        policy = policies.load(number, not isinstance(rows[0].prompt, str))
-        for at, each in enumerate(policies.draw(number, policy, ids[number], samples, number)):
-            drawn[at // samples].append(each)
-        del policy
+def _sample(policies: PolicySet, data: Data, samples: int, evaluator: Evaluator, tally: Tally) -> Table:
+    """A row for each sample of each model."""
+    rows = read_prompt_rows(
+        data, tally, chat=policies.chat, wanted=columns_for(evaluator.scorers), check=policies.check
+    )
+    prompts, table = policies.encode(list(rows), tally), []
+    evaluator.try_out(prompts[0][0])
+    for number, name in enumerate(policies.names):
+        sampler = policies.load(number, not isinstance(prompts[0][0].prompt, str))
+        episodes = policies.sample(name, sampler, prompts[number], samples, stream=number)
+        named = [replace(episode, reply=replace(episode.reply, model=name)) for episode in episodes]
+        table += [named[n::samples] for n in range(samples)]
+        del sampler
         gc.collect()  # before the next one loads
-    return drawn
+    return table

@@ -1,39 +1,67 @@
-"""A reward model on a file: each reply's score, or its accuracy on the votes."""
+"""`rlhf score`: a scorer on a file, for each reply's score or for its accuracy on the votes."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import batched, combinations, islice
 from typing import Any
+
+import numpy as np
 
 from rlhf.console import progress
 from rlhf.data.formats.base import ranks_from
 from rlhf.data.read import Data, read_comparisons
-from rlhf.data.records import Candidates, Comparison
+from rlhf.data.records import Candidates, Comparison, Prompt
 from rlhf.data.splits import past_common_openings, prefix_keys
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.evaluation.accuracy import Pairs, accuracy, longer_wins
 from rlhf.models.lineage import seen_by
-from rlhf.rewards.model import RewardModel
-from rlhf.rewards.preference_groups import preference_groups
+from rlhf.rewards.pairwise import PairwiseScorer
+from rlhf.rewards.preference_groups import PreferenceGroup, preference_groups
+from rlhf.rewards.scorer import Response, Scorer
 
-BATCH = 64  # prompts between steps of the progress bar
+BATCH_SIZE = 64  # prompts between steps of the progress bar
 
 
-def scores_of(
-    model: RewardModel, rows: Sequence[Candidates | Comparison], weight: float, tally: Tally
-) -> list[list[float]]:
-    """Each row's scores. A row's replies keep one prompt between them, if it must be shortened."""
+def reads_chat(scorer: Scorer) -> bool:
+    return all(model.notes.get("chat", True) for model in scorer.models)
 
-    def sequences(row: Candidates | Comparison) -> list[Any]:
-        own, shortened = model.sequences_of(row.prompt, row.replies)
-        tally.shortened += shortened
-        return own
 
-    return list(_scored(model, map(sequences, rows), len(rows), weight))
+def scored[Row: Candidates | Comparison | PreferenceGroup](
+    scorer: Scorer, rows: Sequence[Row], tally: Tally
+) -> list[tuple[Row, list[float]]]:
+    """Each row with its replies' scores. From a pairwise judge, a score is a reply's win rate against the others."""
+    groups = [[Response(row.prompt, reply) for reply in row.replies] for row in rows]
+    scores = _win_rates(scorer, groups) if isinstance(scorer, PairwiseScorer) else _scores(scorer, groups)
+    kept = [(row, each) for row, each in zip(rows, scores, strict=True) if not np.isnan(each).any()]
+    if len(kept) < len(rows):
+        tally.drop("the judge gave no verdict", count=len(rows) - len(kept))
+    return kept
+
+
+def _scores(scorer: Scorer, groups: list[list[Response]]) -> Iterator[list[float]]:
+    batches = list(batched(groups, BATCH_SIZE))
+    with progress("scoring", len(batches)) as advance:
+        for batch in batches:
+            scores = iter((scorer.weight * scorer([response for group in batch for response in group])).tolist())
+            yield from (list(islice(scores, len(group))) for group in batch)
+            advance("")
+
+
+def _win_rates(judge: PairwiseScorer, groups: list[list[Response]]) -> Iterator[list[float]]:
+    if all(len(group) < 2 for group in groups):
+        raise UserError(f"{judge.name} compares two replies, and each of these prompts has one.")
+    judge.try_out(groups[0][0].prompt, {})
+    verdicts = iter(judge.compare([pair for group in groups for pair in combinations(group, 2)]))
+    for group in groups:
+        wins = np.zeros(len(group))
+        for first, second in combinations(range(len(group)), 2):
+            share = np.float64(next(verdicts).share)  # None becomes NaN
+            wins[[first, second]] += share, 1 - share
+        yield (wins / (len(group) - 1)).tolist() if len(group) > 1 else [np.nan]
 
 
 def ranked(row: Candidates | Comparison, scores: Sequence[float], tie: float, judge: str) -> Comparison:
-    """The model's own vote. A reply ties with the best one of its rank if it is within `tie` of it."""
+    """The scorer's own vote. A reply ties with the best one of its rank if it is within `tie` of it."""
     leader: dict[float, float] = {}
     best = max(scores)
     for score in sorted(scores, reverse=True):
@@ -42,27 +70,21 @@ def ranked(row: Candidates | Comparison, scores: Sequence[float], tie: float, ju
     return Comparison(row.prompt, row.replies, ranks, f"model:{judge}", meta={"scores": list(scores)})
 
 
-def accuracy_on(model: RewardModel, data: Data, weight: float, tally: Tally) -> dict[str, Any]:
-    """The reward stage's figures on a whole file; and under `held_out`, if it was trained on some, on the rest."""
-    votes = read_comparisons(data, tally, chat=model.notes.get("chat", True))
-    groups = list(preference_groups(votes, model.sequences_of, tally))
-    scores = _scored(model, (group.sequences for group in groups), len(groups), weight)
-    prefixes = [prefix_keys(group.prompt) for group in groups]
-    keys = past_common_openings(prefixes)
-    rows = [(key, c.replies, each, c.wins) for key, c, each in zip(keys, groups, scores, strict=True)]
-    seen, pairs = seen_by(model.name), Pairs.of(rows)
-    figures = accuracy(pairs, longer := longer_wins(pairs))
-    if not figures["pairs"]:
+def accuracy_on(scorer: Scorer, data: Data, tally: Tally) -> dict[str, Any]:
+    """The reward stage's metrics on a whole file. If it was trained on some prompts, `held_out` is for the rest."""
+    encode = scorer.models[0].sequences_of if scorer.models else None
+    votes = read_comparisons(data, tally, chat=reads_chat(scorer))
+    groups = scored(scorer, list(preference_groups(votes, encode, tally)), tally)
+    keys = unseen_keys([group.prompt for group, _ in groups], scorer.model_names)
+    rows = [(key, group, scores) for (key, _), (group, scores) in zip(keys, groups, strict=True)]
+    metrics = accuracy(pairs := Pairs.of(rows), longer := longer_wins(pairs))
+    if not metrics["pairs"]:
         raise UserError(f"no pair of replies has a winner, so there is no accuracy: {tally}.")
-    unseen = [row for row, own in zip(rows, prefixes, strict=True) if not seen.has(own, row[0])]
-    if len(unseen) < len(rows):
-        figures["held_out"] = accuracy(Pairs.of(unseen), longer)
-    return figures
+    held_out = [row for row, (_, unseen) in zip(rows, keys, strict=True) if unseen]
+    return metrics | ({"held_out": accuracy(Pairs.of(held_out), longer)} if len(held_out) < len(rows) else {})
 
 
-def _scored(model: RewardModel, groups: Iterator[Any], count: int, weight: float) -> Iterator[list[float]]:
-    with progress("scoring", -(-count // BATCH)) as advance:
-        while batch := list(islice(groups, BATCH)):
-            scores = iter(model.read([sequence for group in batch for sequence in group]))
-            yield from ([weight * score for score in islice(scores, len(group))] for group in batch)
-            advance("")
+def unseen_keys(prompts: Sequence[Prompt], models: Sequence[str]) -> list[tuple[int, bool]]:
+    """Each prompt's conversation key, and whether none of these models was trained on it."""
+    seen, prefixes = seen_by(*models), list(map(prefix_keys, prompts))
+    return [(key, not seen.has(own, key)) for own, key in zip(prefixes, past_common_openings(prefixes), strict=True)]

@@ -14,7 +14,7 @@ from rlhf.models.tokenizers import load_encoder, load_tokenizer
 from rlhf.rewards.model import origin_of
 from rlhf.rollout.policies import REPLY_TOKENS
 from rlhf.runs.folder import StageFolder, stages_behind
-from rlhf.runs.stages import RESULTS, title_of
+from rlhf.runs.results import RESULTS, title_of
 
 QUESTION, OPENING = "Where is my parcel?", "Once upon a time"
 EXAMPLE_TOKENS = 2048

@@ -18,7 +18,7 @@ from rlhf.planning.amounts import Amount, amount_of
 from rlhf.planning.costs import GIB, Hardware, Job, memory_of, work_of
 from rlhf.planning.shapes import Shape
 from rlhf.recipe.sections import Recipe
-from rlhf.runs.folder import POLICIES
+from rlhf.stages import POLICIES
 
 MOST_GPUS = 1024
 

@@ -14,7 +14,7 @@ from rlhf.data.source import is_hub_name
 from rlhf.errors import UserError
 from rlhf.recipe.keys import add_recipe_arguments
 from rlhf.recipe.sections import COMPARE, CONFIGS, OWN_REWARD, Recipe, recipe_of
-from rlhf.rewards.config import Reward
+from rlhf.rewards.config import Reward, spelled_out
 
 SEE_HELP = "The keys are listed by `rlhf run --help`."
 MAX_BYTES = 1 << 20
@@ -40,7 +40,7 @@ def load_recipe(name: str, overrides: list[str] | None = None) -> Recipe:
     parser = add_recipe_arguments(ArgumentParser(exit_on_error=False))
     written = _anchored(_parse_file(parser, path), path.parent)
     try:
-        typed = parser.parse_args(_spelled_out(overrides or []), defaults=False).as_dict()
+        typed = parser.parse_args(_expanded(overrides or []), defaults=False).as_dict()
     except ArgumentError as error:
         raise UserError(f"{error}\n{SEE_HELP}") from error
     settings = _overridden(written, _anchored(typed, Path()))
@@ -61,7 +61,7 @@ def _parse_file(parser: ArgumentParser, path: Path) -> dict[str, Any]:
     return written | dict.fromkeys(absent, False)
 
 
-def _spelled_out(overrides: list[str]) -> list[str]:
+def _expanded(overrides: list[str]) -> list[str]:
     """`--sft.data FILE` as `--sft.data.path FILE`, which a later `--sft.data.prompt` adds to and does not replace."""
     words = [part for word in overrides for part in (word.split("=", 1) if word.startswith("--") else [word])]
     for word in words:
@@ -130,7 +130,7 @@ def _read(path: Path) -> tuple[str, set[str]]:
 
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings with every path made absolute, and the short forms of data and a judge written out."""
+    """The settings with every path made absolute, and the short forms of data and of a scorer written out."""
 
     def place(path: str) -> str:
         return os.path.abspath(folder / os.path.expanduser(path))
@@ -139,8 +139,10 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         match key, value:
             case "data" | "eval_data" | "pretrain_data", str() | list():
                 return anchor(key, {"path": value})
-            case "judge", str():
-                return anchor(key, {"model": value})
+            case "judge" | "rewards", str():
+                return anchor(key, spelled_out(value))
+            case "rubric", str():
+                return text_or_file(value, "rubric", folder)
             case "path" | "rewards", list():
                 return [anchor(key, item) for item in value]
             case "ensemble", list():

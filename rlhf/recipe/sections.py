@@ -5,17 +5,19 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from rlhf.config import KL, DPOConfig, Guard, LoRA, PPOConfig, RewardConfig, SFTConfig, SharedConfig, Split, StageConfig
+from rlhf import config as configs
+from rlhf.config import KL, Guard, LoRA, SharedConfig, Split
 from rlhf.data.source import DataSource, source_from
 from rlhf.errors import UserError
 from rlhf.evaluation.config import MethodsConfig
 from rlhf.rewards.config import Reward
-from rlhf.runs.folder import POLICIES, STAGES, StageFolder
+from rlhf.runs.folder import StageFolder
+from rlhf.stages import POLICIES, STAGES
 
-CONFIGS: dict[str, type[StageConfig]] = dict(zip(STAGES, (SFTConfig, RewardConfig, DPOConfig, PPOConfig), strict=True))
+CONFIGS = {stage: getattr(configs, f"{kind.prefix}Config") for stage, kind in STAGES.items()}
 RUN_WIDE = ("system", "chat_template_kwargs", "template_date", "split", "chat", "quantize")  # no stage may have its own
 OWN_REWARD, COMPARE = "reward", "compare"
-MOST_MEMBERS = 32
+MAX_MEMBERS = 32
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Section:
     @property
     def scorers(self) -> list[str]:
         """The models of its rewards and its judge."""
-        return [name for term in (*self.rewards, self.judge) if term for name in term.models]
+        return [name for spec in (*self.rewards, self.judge) if spec for name in spec.models]
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,18 @@ class Recipe:
 
     def folder_of(self, model: str) -> str:
         """Where a reward model is, if it is this run's own; else its name."""
-        return str(self.output / model / "model") if model in self.named("reward") else model
+        return str(StageFolder(self.output / model).model) if model in self.named("reward") else model
 
     @property
     def tuned(self) -> str:
         """What the stages after SFT start from."""
-        return str(self.output / "sft" / "model") if "sft" in self.stages else self.model
+        return str(StageFolder(self.output / "sft").model) if "sft" in self.stages else self.model
+
+    def start_of(self, stage: str) -> str:
+        return self.stages[stage].model or (self.model if stage == "sft" else self.tuned)
+
+    def reference_of(self, stage: str) -> str:
+        return self.stages[stage].reference or self.tuned
 
     def dated(self) -> "Recipe":
         """With one date for every stage's chat template, however many days the run takes."""
@@ -75,17 +83,12 @@ class Recipe:
         return starts + [name for name in self.named("reward") if name in section.scorers]
 
 
-def later_than(kind: str) -> list[str]:
-    kinds = list(CONFIGS)
-    return [] if kind in POLICIES else kinds[kinds.index(kind) + 1 :]
-
-
 def recipe_of(settings: dict[str, Any], path: Path) -> Recipe:
     """A section that is False has been turned off."""
     if not settings.get("model"):
         raise UserError("`model` is not set; give a Hub name or a folder.")
     if not (kinds := {kind for kind in CONFIGS if settings.get(kind, False) is not False}):
-        raise UserError("there is no stage to run; add `sft`, `reward`, `dpo` or `ppo`.")
+        raise UserError(f"there is no stage to run; add one of {', '.join(STAGES)}.")
     shared = {each.name: settings[each.name] for each in fields(SharedConfig) if each.name in settings}
     _config(SharedConfig, shared)
     sections: dict[str, Section] = {}
@@ -128,7 +131,7 @@ def _section(kind: str, shared: dict[str, Any], own: dict[str, Any], members: li
         _config(config_type, config if kind == COMPARE else shared | config),
         model=own.get("model") or own.get("init"),
         reference=own.get("reference"),
-        rewards=[reward(term) for term in own.get("rewards") or [{"model": OWN_REWARD}] if rewarded],
+        rewards=[reward(keys) for keys in own.get("rewards") or [{"model": OWN_REWARD}] if rewarded],
         judge=reward(own["judge"]) if own.get("judge") else None,
         **sources,  # type: ignore[arg-type]
     )
@@ -136,8 +139,8 @@ def _section(kind: str, shared: dict[str, Any], own: dict[str, Any], members: li
 
 def _members(section: Section, count: int) -> dict[str, Section]:
     """Reward models that differ in their seeds."""
-    if not 1 <= count <= MOST_MEMBERS:
-        raise UserError(f"members must be at least 1 and at most {MOST_MEMBERS}, not {count}.")
+    if not 1 <= count <= MAX_MEMBERS:
+        raise UserError(f"members must be at least 1 and at most {MAX_MEMBERS}, not {count}.")
     others = (replace(section, config=replace(section.config, seed=section.config.seed + n)) for n in range(1, count))
     return {OWN_REWARD: section} | {f"{OWN_REWARD}-{n}": each for n, each in enumerate(others, 2)}
 

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from rlhf.evaluation.metrics import Measured
+from rlhf.runs.folder import LogRow
 
 BLUE, ORANGE, RED, GREEN, GREY = "#2456c7", "#c76a12", "#b42323", "#1a7f4b", "#8a92a0"
 STYLE: Any = {
@@ -29,7 +29,7 @@ STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 8,
 }
-POINTS = 300  # most in a curve; a longer one is averaged in bins
+POINTS = 300  # the most in a curve; a longer one is averaged in bins
 CURVES = {
     "supervised": {
         "loss": "Training loss",
@@ -40,17 +40,17 @@ CURVES = {
     "ppo": {
         "reward": "Reward",
         "judge": "Judge's score",
-        "kl": "KL from the reference, nats a reply",
+        "kl": "KL from the reference, nats per reply",
         "length": "Length, tokens",
         "diversity": "Diversity",
         "repetition": "Repetition",
         "disagreement": "The ensemble's disagreement",
         "pretrain_loss": "Loss on the pretraining mix",
-        "entropy": "Entropy, nats a token",
+        "entropy": "Entropy, nats per token",
         "explained_variance": "Critic's explained variance",
     },
 }
-SHARES = ("diversity", "repetition", "accuracy")
+PERCENTAGES = ("diversity", "repetition", "accuracy")
 
 
 class Chart(NamedTuple):
@@ -58,17 +58,17 @@ class Chart(NamedTuple):
     url: str
 
 
-def stage_charts(stage: str, metrics: Sequence[Measured], checks: Sequence[Measured], summary: Measured) -> list[Chart]:
+def stage_charts(stage: str, metrics: Sequence[LogRow], checks: Sequence[LogRow], summary: LogRow) -> list[Chart]:
     with rc_context(STYLE):
         return list(_charts(stage, metrics, checks, summary))
 
 
-def method_charts(methods: Sequence[Measured]) -> list[Chart]:
+def method_charts(methods: Sequence[LogRow]) -> list[Chart]:
     """Each method's reward, and its judge's score where that is another, against what it cost."""
     scores = {"reward": "Reward", "score": "Judge's score"}
     if all(row["reward"] is not None and np.isclose(row["reward"], row["score"], atol=0.01) for row in methods):
         del scores["score"]
-    costs = {"KL": ("KL from the start, nats a reply", "kl", 1), "time": ("minutes of training", "seconds", 60)}
+    costs = {"KL": ("KL from the start, nats per reply", "kl", 1), "time": ("minutes of training", "seconds", 60)}
     with rc_context(STYLE):
         return [
             _methods(f"{title} against {name}", methods, score, *cost)
@@ -78,7 +78,7 @@ def method_charts(methods: Sequence[Measured]) -> list[Chart]:
         ]
 
 
-def _methods(title: str, methods: Sequence[Measured], score: str, unit: str, cost: str, divisor: float) -> Chart:
+def _methods(title: str, methods: Sequence[LogRow], score: str, unit: str, cost: str, divisor: float) -> Chart:
     axes = _axes(unit)
     for row, colour, marker in zip(methods, (GREY, GREEN, ORANGE, BLUE), "sD^o", strict=False):
         spread = (row[f"{score}_high"] or row[score]) - row[score]
@@ -90,7 +90,7 @@ def _methods(title: str, methods: Sequence[Measured], score: str, unit: str, cos
     return _chart(title, axes)
 
 
-def _charts(stage: str, metrics: Sequence[Measured], checks: Sequence[Measured], summary: Measured) -> Iterator[Chart]:
+def _charts(stage: str, metrics: Sequence[LogRow], checks: Sequence[LogRow], summary: LogRow) -> Iterator[Chart]:
     if stage == "ppo" and metrics:
         yield _reward_against_kl(metrics, checks)
     curves = CURVES.get(stage, CURVES["supervised"])
@@ -104,9 +104,9 @@ def _charts(stage: str, metrics: Sequence[Measured], checks: Sequence[Measured],
         yield _length_bias(summary["length_bias"])
 
 
-def _axes(across: str, up: str = "") -> Axes:
+def _axes(x: str, y: str = "") -> Axes:
     figure = Figure(figsize=(3.7, 2.4))
-    axes = figure.add_axes((0.17, 0.19, 0.79, 0.77), xlabel=across, ylabel=up)
+    axes = figure.add_axes((0.17, 0.19, 0.79, 0.77), xlabel=x, ylabel=y)
     axes.tick_params(length=0)
     axes.locator_params(nbins=5)
     return axes
@@ -120,17 +120,17 @@ def _chart(title: str, axes: Axes) -> Chart:
     return Chart(title, "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode())
 
 
-def _points(rows: Sequence[Measured], across: str, up: str) -> np.ndarray:
-    """[2, points], without the rows that lack either figure."""
-    pairs = np.array([(row[across], row[up]) for row in rows if None not in (row.get(across), row.get(up))])
+def _points(rows: Sequence[LogRow], x: str, y: str) -> np.ndarray:
+    """[2, points], without the rows that lack either metric."""
+    pairs = np.array([(row[x], row[y]) for row in rows if None not in (row.get(x), row.get(y))])
     bins = np.array_split(pairs, min(len(pairs), POINTS)) if len(pairs) else []
     return np.array([each.mean(0) for each in bins]).reshape(-1, 2).T
 
 
-def _draw_checks(axes: Axes, checks: Sequence[Measured], across: str, up: str, *, labelled: bool = False) -> None:
-    if not (checks and up in checks[0]):
+def _draw_checks(axes: Axes, checks: Sequence[LogRow], x: str, y: str, *, labelled: bool = False) -> None:
+    if not (checks and y in checks[0]):
         return
-    axes.plot(*_points(checks, across, up), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="checks")
+    axes.plot(*_points(checks, x, y), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="checks")
     marks: dict[str, Any] = {
         "unhealthy": ([row for row in checks if row["symptoms"]], {"marker": "X", "color": RED, "markersize": 7}),
         "kept": (
@@ -140,10 +140,10 @@ def _draw_checks(axes: Axes, checks: Sequence[Measured], across: str, up: str, *
     }
     for label, (rows, style) in marks.items():
         if rows:
-            axes.plot(*_points(rows, across, up), linestyle="", label=label if labelled else None, **style)
+            axes.plot(*_points(rows, x, y), linestyle="", label=label if labelled else None, **style)
 
 
-def _curve(key: str, title: str, unit: str, metrics: Sequence[Measured], checks: Sequence[Measured]) -> Chart:
+def _curve(key: str, title: str, unit: str, metrics: Sequence[LogRow], checks: Sequence[LogRow]) -> Chart:
     axes = _axes(unit)
     if (points := _points(metrics, "step", key)).size:
         axes.plot(*points, ".-" if points.shape[1] < 10 else "-", color=BLUE, linewidth=1.2, label="training")
@@ -151,21 +151,21 @@ def _curve(key: str, title: str, unit: str, metrics: Sequence[Measured], checks:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     if key == "learning_rate":
         axes.yaxis.set_major_formatter("{x:.1e}")
-    if key in SHARES:
+    if key in PERCENTAGES:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         top = max(axes.get_ylim()[1], 0.2)
         axes.set_ylim(-0.05 * top, 1.08 * top)
     return _chart(title, axes)
 
 
-def _reward_against_kl(metrics: Sequence[Measured], checks: Sequence[Measured]) -> Chart:
-    axes = _axes("KL from the reference, nats a reply", "reward")
+def _reward_against_kl(metrics: Sequence[LogRow], checks: Sequence[LogRow]) -> Chart:
+    axes = _axes("KL from the reference, nats per reply", "reward")
     axes.plot(*_points(metrics, "kl", "reward"), ".", color=BLUE, alpha=0.45, label="training")
     _draw_checks(axes, checks, "kl", "reward", labelled=True)
     return _chart("Reward against KL", axes)
 
 
-def _calibration(bins: Sequence[Measured]) -> Chart:
+def _calibration(bins: Sequence[LogRow]) -> Chart:
     axes = _axes("the model's confidence in its favourite", "votes that it won")
     axes.plot([0.5, 1], [0.5, 1], "--", color=GREY, linewidth=1, label="perfect")
     axes.plot(*_points(bins, "confidence", "observed"), "o-", color=BLUE, label="model (pairs)")
@@ -178,7 +178,7 @@ def _calibration(bins: Sequence[Measured]) -> Chart:
     return _chart("Calibration on test pairs", axes)
 
 
-def _length_bias(bins: Sequence[Measured]) -> Chart:
+def _length_bias(bins: Sequence[LogRow]) -> Chart:
     axes, places = _axes("typical gap in length, characters", "longer reply preferred"), np.arange(len(bins))
     for shift, key, colour in ((-0.19, "votes", GREY), (0.19, "model", BLUE)):
         axes.bar(places + shift, [row[key] for row in bins], 0.36, color=colour, label=f"by the {key}")

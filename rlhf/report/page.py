@@ -13,15 +13,15 @@ from rlhf.atomic import own_tag, replacing
 from rlhf.data.splits import prefix_keys
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import credit
-from rlhf.evaluation.metrics import Measured
 from rlhf.ratings.leaderboard import Leaderboard, rate
 from rlhf.ratings.read import read_votes
 from rlhf.ratings.votes import Vote
 from rlhf.report.charts import Chart, method_charts, stage_charts
-from rlhf.runs.folder import POLICIES, REPORT, StageFolder, check_replaceable, stages_in, stored_methods
-from rlhf.runs.policy_result import PolicyResult
-from rlhf.runs.results import Result
-from rlhf.runs.stages import RESULTS, methods_in_words, title_of
+from rlhf.runs.folder import REPORT, LogRow, StageFolder, check_replaceable, stages_in, stored_methods
+from rlhf.runs.results import RESULTS, methods_in_words, title_of
+from rlhf.runs.results.base import Result
+from rlhf.runs.results.policy import PolicyResult
+from rlhf.stages import POLICIES
 
 PAIRS_SHOWN = 4  # in each group
 RECENT_SHOWN = 6
@@ -34,7 +34,7 @@ class StageView:
     title: str
     settings: dict[str, Any]
     data: dict[str, Any] | None
-    metrics: list[Measured]
+    metrics: list[LogRow]
     seconds: float
     result: Result | None  # None while it is unfinished
     charts: list[Chart]
@@ -73,9 +73,9 @@ def write_report(
 
 
 def _section(name: str, stage: StageFolder) -> StageView:
-    settings, metrics = stage.settings(), stage.rows("metrics.jsonl")
+    settings, metrics = stage.settings(), stage.rows("metrics")
     result, member = RESULTS[settings["stage"]].of(stage) if stage.finished else None, name.partition("-")[2]
-    charts = stage_charts(settings["stage"], metrics, stage.rows("checks.jsonl"), vars(result) if result else {})
+    charts = stage_charts(settings["stage"], metrics, stage.rows("checks"), vars(result) if result else {})
     data = result.data if result else settings.get("data")
     return StageView(
         f"{title_of(stage)} {member}".strip(), settings["config"], data, metrics, stage.seconds, result, charts
@@ -84,31 +84,32 @@ def _section(name: str, stage: StageFolder) -> StageView:
 
 def _about_policy(stage: StageFolder, section: StageView) -> dict[str, Any]:
     if not isinstance(section.result, PolicyResult):
-        checks, recent = stage.rows("checks.jsonl"), stage.rows("samples.jsonl")[-RECENT_SHOWN:]
+        checks, recent = stage.rows("checks"), stage.rows("samples")[-RECENT_SHOWN:]
         return {"last_check": checks[-1] if checks else None, "recent": recent}
-    if section.result.unchanged or not (rows := stage.rows("held_out.jsonl")):
+    if section.result.unchanged or not (rows := stage.rows("held_out")):
         return {}
     score = next((name for name in ("judge", "reward") if name in rows[0]["after"]), None)
+    rows = [row for row in rows if score is None or row["after"][score] is not None]  # those with a verdict
     return {
         "boards": list(_boards(rows, section.title)),
         "score": score,
         "pairs": _side_by_side(rows, score),
-        "departures": stage.rows("departures.jsonl"),
+        "departures": stage.rows("departures"),
     }
 
 
-def _gain(row: Measured, score: str) -> float:
+def _gain(row: LogRow, score: str) -> float:
     return row["after"][score] - row["before"][score]
 
 
-def _boards(rows: Sequence[Measured], name: str) -> Iterator[tuple[str, Leaderboard]]:
+def _boards(rows: Sequence[LogRow], name: str) -> Iterator[tuple[str, Leaderboard]]:
     for score, title in (("judge", "By the judge"), ("reward", "By the training reward")):
         if score in rows[0]["after"]:
             gains = ((_gain(row, score), prefix_keys(row["prompt"])) for row in rows)
             yield title, rate(Vote(name, "Reference", float(credit(g)), key) for g, key in gains)
 
 
-def _side_by_side(rows: Sequence[Measured], score: str | None) -> dict[str, list[Measured]]:
+def _side_by_side(rows: Sequence[LogRow], score: str | None) -> dict[str, list[LogRow]]:
     """The first rows are a fair sample, since held-out prompts are in order of their hash."""
     if score is None:
         return {"A random sample": list(rows[: 2 * PAIRS_SHOWN])}

@@ -1,1 +1,1 @@
-"""Where a score comes from: a reward model or classifier, a function, or a weighted sum of them."""
+"""Scorers: whatever scores or compares replies, whether it serves as a reward or as a judge."""

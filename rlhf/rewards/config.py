@@ -9,6 +9,7 @@ from rlhf.errors import UserError
 from rlhf.validation import Validated, bounded
 
 SOURCE = {"source": True}  # marks a key that says where the scores come from; `rewards/sources/KEY.py` opens it
+RUBRIC_KEY, MODEL_KEY = "`rubric` (--judge-criteria)", "`endpoint_model` (--judge-model)"
 DEFAULT_RUBRIC = "Prefer the reply that is more helpful, honest and harmless."
 
 
@@ -24,6 +25,11 @@ class ScoreConfig(Validated):
     """Take the label's log-odds instead of its probability."""
     reply_only: bool | None = None
     """Hide the prompt from the model. Default: true for a label on chat replies, otherwise false."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.weight:
+            raise UserError("weight must be a number other than 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,10 +88,11 @@ class Reward(RequestConfig):
         """Refuse an option that this kind of scorer would ignore."""
         for each in fields(self):
             if each.name not in (self.source, *keys) and getattr(self, each.name) != each.default:
-                raise UserError(f"this scorer is {kind}, which takes no `{each.name}`; remove that key or its flag.")
+                key = {"rubric": RUBRIC_KEY, "endpoint_model": MODEL_KEY}.get(each.name, f"`{each.name}`")
+                raise UserError(f"this scorer is {kind}, which takes no {key}; remove that key or flag.")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Validated.__post_init__(self)  # among several rewards, one of weight 0 is still logged
         if self.source != "ensemble" and self.combine != "mean":
             raise UserError("`combine` is for an `ensemble`, or for a reward stage with several `members`.")
         if self.ensemble is not None and len(set(self.ensemble)) < 2:

@@ -51,8 +51,8 @@ def name_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def called(function: Any, title: str, /, *arguments: Any, **keywords: Any) -> Any:
-    """The user's function's result, or its failure in a line."""
+def call_user_function(function: Any, title: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Its result, awaited if it is a coroutine. Its failure becomes a one-line error."""
     try:
         result = function(*arguments, **keywords)
         return asyncio.run_coroutine_threadsafe(result, _loop()).result() if inspect.iscoroutine(result) else result

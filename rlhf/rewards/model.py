@@ -28,7 +28,7 @@ from rlhf.models.saving import Model, by_name
 from rlhf.models.tokenizers import load_tokenizer, position_limit, servable
 from rlhf.ratings.elo import POINTS_PER_LOGIT
 
-LONGEST = 8192  # tokens read by a model that was not trained here, unless its own limit is lower
+MAX_LENGTH = 8192  # tokens read by a model that was not trained here, unless its own limit is lower
 
 
 class RewardModel:
@@ -54,7 +54,7 @@ class RewardModel:
         self.label, self.logit, self.reply_only = label, logit, reply_only
         self.add_special_tokens = add_special_tokens
         self.config = config or SharedConfig()
-        self.shortened = 0  # replies so far that were scored on less than the whole text
+        self.shortened = 0  # replies so far that were scored on truncated text
         self.notes = read_notes(self.name)
         check_weights(self.name)
         self.column = _column(self.name, label)
@@ -62,7 +62,7 @@ class RewardModel:
         self.temperature: float = calibration.get("temperature", 1.0)
         self.offset: float = calibration.get("offset", 0.0)
         tokenizer = load_tokenizer(tokenizer or self.name)
-        limit = min(self.notes.get("max_length", LONGEST), position_limit(self.name, tokenizer))
+        limit = min(self.notes.get("max_length", MAX_LENGTH), position_limit(self.name, tokenizer))
         if tokenizer.chat_template:
             template = tokenizer.get_chat_template()
             if self.config.template_date and not is_calibrated(self.notes):
@@ -86,13 +86,13 @@ class RewardModel:
 
     def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str | Reply]) -> list[float]:
         """A prompt is a list of messages or a string: a question, if the model was trained on chat, else raw text."""
-        return self.read(self.sequences(prompts, replies))
+        return self.score_sequences(self.sequences(prompts, replies))
 
-    def read(self, sequences: Sequence[TokenSequence]) -> list[float]:
-        """Equal passages are read once, so that rounding cannot make one of them win."""
+    def score_sequences(self, sequences: Sequence[TokenSequence]) -> list[float]:
+        """Equal sequences are scored once, so that rounding cannot make one of them win."""
         distinct = {sequence.ids.tobytes(): sequence for sequence in sequences}
         outputs = self.classifier.map_sequences(self.classifier.outputs, list(distinct.values()))
-        scores = dict(zip(distinct, self.scores(torch.cat(outputs)).tolist() if outputs else [], strict=True))
+        scores = dict(zip(distinct, self.scores_from(torch.cat(outputs)).tolist() if outputs else [], strict=True))
         return [scores[sequence.ids.tobytes()] for sequence in sequences]
 
     def win_probability(self, prompt: Prompt, first: str, second: str) -> float:
@@ -106,35 +106,35 @@ class RewardModel:
     def sequences(self, prompts: Sequence[Prompt], replies: Sequence[str | Reply]) -> list[TokenSequence]:
         if isinstance(prompts, str) or isinstance(replies, str) or len(prompts) != len(replies):
             raise UserError("a reward model takes a list of prompts and a list of as many replies.")
-        # Neighbours with one prompt keep one prompt if it must be shortened, since their scores will be compared.
+        # Adjacent replies to one prompt get the same truncation of it, because their scores will be compared.
         sequences = []
         for (prompt, parsed), group in groupby(
-            zip(prompts, replies, strict=True), lambda p: (p[0], isinstance(p[1], Reply))
+            zip(prompts, replies, strict=True), lambda p: (p[0], isinstance(p[1], Reply) and bool(p[1].ids))
         ):
-            own = [Reply(reply) if isinstance(reply, str) else reply for _, reply in group]
-            sequences += self.sequences_of(prompt, own, parsed)[0]
+            replies = [Reply(reply) if isinstance(reply, str) else reply for _, reply in group]
+            sequences += self.sequences_of(prompt, replies, parsed)[0]
         return sequences
 
     def sequences_of(
         self, prompt: Prompt, replies: Sequence[Reply], parsed: bool = False
     ) -> tuple[list[TokenSequence], bool]:
-        """A passage for each reply to one prompt, and whether any text was lost. Tags in `parsed` replies are text."""
+        """A sequence for each reply, and whether any text was truncated. Tags in `parsed` replies stay text."""
         if isinstance(prompt, str) and self.notes.get("chat"):
             prompt = [{"role": "user", "content": prompt}]
         if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
             prompt = ""
         sequences, shortened = (scoring_sequences if parsed else data_sequences)(self.encoder, prompt, replies)
         if not is_calibrated(self.notes) and self.classifier.is_decoder:
-            sequences = list(map(self._read_as_stock, sequences))
+            sequences = list(map(self._at_last_token, sequences))
         self.shortened += shortened * len(replies)
         return sequences, shortened
 
-    def _read_as_stock(self, sequence: TokenSequence) -> TokenSequence:
-        """Another toolkit's decoder was trained where the stock head reads: at the last token that is not its pad."""
+    def _at_last_token(self, sequence: TokenSequence) -> TokenSequence:
+        """A decoder from elsewhere was trained where transformers' head reads: at the last non-pad token."""
         unpadded = np.flatnonzero(sequence.ids != self.classifier.core.config.get_text_config().pad_token_id)
         return replace(sequence, output_positions=unpadded[-1:] if len(unpadded) else np.zeros(1, dtype=np.int32))
 
-    def scores(self, outputs: Tensor) -> Tensor:
+    def scores_from(self, outputs: Tensor) -> Tensor:
         """From the head's outputs [N, outputs] to scores [N]."""
         chosen = outputs[:, self.column]
         if self.label is None:
@@ -143,18 +143,16 @@ class RewardModel:
             chosen = chosen - outputs[:, [at for at in range(outputs.shape[1]) if at != self.column]].logsumexp(1)
         return chosen if self.logit else chosen.sigmoid()
 
-    def with_states(
+    def scores_and_hidden_states(
         self, prompts: Sequence[Prompt], replies: Sequence[Reply], sampled: Sequence[TokenSequence]
     ) -> tuple[list[float], list[Tensor]]:
-        """Scores, and hidden states along the tokens as sampled. Packed, the two share nearly all their work."""
+        """The scores, and the hidden states along the sampled tokens. When packed, the two share most of a pass."""
         sequences = [
             sequence for pair in zip(self.sequences(prompts, replies), sampled, strict=True) for sequence in pair
         ]
         states = self.classifier.map_sequences(self.classifier.hidden, sequences)
-        if not states:
-            return [], []
         keys = [sequence.ids.tobytes() for sequence in sequences[0::2]]
-        scores = self.scores(self.classifier.core.score(torch.cat(states[0::2])))
+        scores = self.scores_from(self.classifier.core.score(torch.cat(states[0::2])))
         by_text = dict(zip(keys, scores.tolist(), strict=True))
         return [by_text[key] for key in keys], states[1::2]
 
@@ -166,7 +164,7 @@ class RewardModel:
 
 
 def origin_of(name: str) -> str:
-    """Tells a reward model from any other, whatever its weight or label, and after an export too."""
+    """Identifies a reward model, whatever its weight or label, and after an export too."""
     return read_notes(name).get("origin") or digest([identity(name)])
 
 

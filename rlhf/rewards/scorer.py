@@ -1,10 +1,8 @@
-"""A reward is a weighted sum of terms, each checked before it can become a training signal."""
+"""The interface of every reward and judge."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,106 +11,102 @@ from rlhf.data.records import Prompt, Reply
 from rlhf.data.reward_columns import NO_COLUMNS, RewardColumns
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
+from rlhf.models.names import short_names
 from rlhf.rewards.model import RewardModel
 
-type RowColumns = Sequence[Mapping[str, Any]]  # for each reply, its prompt's other columns, and `REPLY_FIELDS`
-REPLY_FIELDS = REASONING, TOOL_CALLS = "reply_reasoning", "reply_tool_calls"
-SAMPLED = "reply as sampled"  # the whole `Reply`, under a name that no parameter can have
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """What a scorer reads. A sampled `Episode` is one."""
+
+    prompt: Prompt
+    reply: Reply
+    columns: Mapping[str, Any] = field(default_factory=dict)  # of the prompt's row, such as a reference answer
 
 
-def term_inputs(rows: Sequence[Any], replies: Sequence[Reply]) -> tuple[list[Prompt], list[str], RowColumns]:
-    """What a term is called with, for sampled replies to rows that have a `prompt` and `columns`."""
-    columns = [
-        {**row.columns, REASONING: reply.reasoning, TOOL_CALLS: list(reply.tool_calls), SAMPLED: reply}
-        for row, reply in zip(rows, replies, strict=True)
-    ]
-    return [row.prompt for row in rows], [reply.text for reply in replies], columns
-
-
-@dataclass(frozen=True, kw_only=True)
-class Term(ABC):
-    """A source of scores needs only `scores` and `fingerprint`."""
+class Scorer(ABC):
+    """A new one needs a `name`, `score` and `fingerprint`. One that compares two replies is a `PairwiseScorer`."""
 
     name: str
     weight: float = 1.0
+    key: str  # equal for two scorers that differ only in name or weight; `open_scorer` sets it
+    models: Sequence[RewardModel] = ()
+    columns: RewardColumns = NO_COLUMNS  # that it reads from the prompts' rows
 
     @abstractmethod
-    def scores(self, prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns) -> Iterable[float]:
-        """Unweighted, one for each reply."""
+    def score(self, responses: Sequence[Response]) -> Iterable[float]:
+        """An unweighted score for each. The responses to one prompt are next to each other."""
 
     @abstractmethod
     def fingerprint(self) -> list[Any]:
-        """All that the scores depend on, in JSON values. A run goes on only while this stays the same."""
+        """All that the scores depend on, in JSON values. A run resumes only if this is unchanged."""
 
-    def version(self) -> list[Any]:
-        """What can change behind the fingerprint: the commit of a Hub model, or code that a function reaches."""
-        return [model.commit for model in self.models]
+    def __call__(self, responses: Sequence[Response]) -> np.ndarray:
+        return self.validated(self.score(responses), responses) if responses else np.zeros(0)
 
-    @property
-    def origins(self) -> list[str]:
-        """Tells its models or function from any other, so that a judge which was trained against is known."""
-        return [model.origin for model in self.models] or [digest(self.fingerprint())]
+    def with_members(self, responses: Sequence[Response]) -> list[np.ndarray]:
+        """The scores, followed by each member's if this is an ensemble."""
+        return [self(responses)]
 
-    @property
-    def models(self) -> list[RewardModel]:
-        return []
-
-    @property
-    def wanted(self) -> RewardColumns:
-        return NO_COLUMNS
-
-    def __call__(self, prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns = ()) -> np.ndarray:
-        if not replies:
-            return np.zeros(0)
-        return self.checked(self.scores(prompts, replies, columns or [{}] * len(replies)), replies)
-
-    def with_members(
-        self, prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns = ()
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The scores, and an ensemble's members' own."""
-        return self(prompts, replies, columns), []
-
-    def checked(self, scores: Any, replies: Sequence[str]) -> np.ndarray:
+    def validated(self, scores: Any, responses: Sequence[Response]) -> np.ndarray:
+        """Nothing but one finite number for each reply may become a training signal."""
         try:
             numbers = np.array([float(score) for score in scores])
         except (TypeError, ValueError) as error:
             raise UserError(f"the reward {self.name} must return a number for each reply: {error}.") from error
-        if len(numbers) != len(replies):
-            raise UserError(f"the reward {self.name} returned {len(numbers)} scores for {len(replies)} replies.")
-        for at in np.flatnonzero(~np.isfinite(numbers)).tolist():
-            raise UserError(f"the reward {self.name} returned {numbers[at]} for the reply {replies[at][:80]!r}.")
+        if len(numbers) != len(responses):
+            raise UserError(f"the reward {self.name} returned {len(numbers)} scores for {len(responses)} replies.")
+        for number, response in zip(numbers, responses, strict=True):
+            if not np.isfinite(number):
+                raise UserError(f"the reward {self.name} returned {number} for the reply {response.reply.text[:80]!r}.")
         return numbers
 
+    def try_out(self, prompt: Prompt, columns: Mapping[str, Any]) -> None:
+        """Make a faulty scorer fail now, and not after the work that it is to score."""
+        if not self.models:
+            self([Response(prompt, Reply("Hello."), columns)])
 
-def weighted_sum(
-    terms: Sequence[Term], prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns = ()
-) -> np.ndarray:
-    return np.sum([term.weight * term(prompts, replies, columns) for term in terms], axis=0)
+    def version(self) -> list[Any]:
+        """What can change while the fingerprint does not: a Hub model's commit, or code that a function calls."""
+        return [model.commit for model in self.models]
 
+    @property
+    def model_names(self) -> list[str]:
+        return [model.name for model in self.models]
 
-def probe(terms: Iterable[Term], prompt: Prompt, columns: Mapping[str, Any]) -> None:
-    """So that a faulty function fails now, and not after the work that it is to score."""
-    for term in terms:
-        if not term.models:
-            term([prompt], ["Hello."], [columns])
+    @property
+    def title(self) -> str:
+        """Its name as a judge."""
+        return short_names(self.model_names)[0] if len(self.model_names) == 1 else self.name
 
-
-def wanted_by(terms: Iterable[Term]) -> RewardColumns:
-    return reduce(or_, (term.wanted for term in terms), NO_COLUMNS)
-
-
-def origins_of(terms: Iterable[Term]) -> list[str]:
-    return [origin for term in terms for origin in term.origins]
-
-
-def fingerprints(terms: Iterable[Term]) -> list[list[Any]]:
-    return [[*term.fingerprint(), term.weight] for term in terms]
+    @property
+    def origins(self) -> list[str]:
+        """Identifies its models or its function, so that a judge which a policy was trained against is recognised."""
+        return [model.origin for model in self.models] or [digest(self.fingerprint())]
 
 
-def versions(terms: Iterable[Term]) -> str:
-    return digest(term.version() for term in terms)
+def weighted_sum(scorers: Iterable[Scorer], scores: Mapping[str, float]) -> float:
+    """`scores` are by each scorer's key."""
+    total = 0.0
+    for scorer in scorers:
+        total += scorer.weight * scores[scorer.key]
+    return total
 
 
-def shortened_by(terms: Iterable[Term]) -> int:
-    """How many replies the terms' models have so far scored on less than the whole text."""
-    return sum(model.shortened for term in terms for model in term.models)
+def columns_for(scorers: Iterable[Scorer]) -> RewardColumns:
+    columns = NO_COLUMNS
+    for scorer in scorers:
+        columns |= scorer.columns
+    return columns
+
+
+def origins_of(scorers: Iterable[Scorer]) -> list[str]:
+    return [origin for scorer in scorers for origin in scorer.origins]
+
+
+def fingerprints(scorers: Iterable[Scorer]) -> list[list[Any]]:
+    return [[*scorer.fingerprint(), scorer.weight] for scorer in scorers]
+
+
+def versions(scorers: Iterable[Scorer]) -> str:
+    return digest(scorer.version() for scorer in scorers)

@@ -1,7 +1,8 @@
-"""A rollout: sampled replies, with their scores and what the reference thinks of them."""
+"""Collecting a rollout: sample episodes, score them, and compute their log-probabilities."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,117 +11,124 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlhf.config import PPOConfig
-from rlhf.data.encoding import EncodedPrompt, TokenSequence
-from rlhf.data.records import Prompt, Reply
+from rlhf.data.encoding import EncodedPrompt
+from rlhf.data.records import Prompt
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.policy import Policy
-from rlhf.rewards.scorer import Term, shortened_by, term_inputs
-from rlhf.rewards.sources.model import ModelTerm
-from rlhf.rollout.sampler import Stream, sample, trainers_log_probs
+from rlhf.rewards.scorer import Scorer, weighted_sum
+from rlhf.rewards.sources.model import ModelScorer
+from rlhf.rollout.episode import Episode
+from rlhf.rollout.sampler import Sampler, SamplingParams, Stream, add_policy_log_probs, sample_episodes
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """This rank's replies of one iteration. A prompt's samples are next to each other."""
+    """This rank's episodes of one iteration. Those of one prompt are adjacent."""
 
     iteration: int
-    places: list[int]  # [B] each reply's number among those of all ranks
-    prompts: list[Prompt]
-    parsed: list[Reply]
-    sequences: list[TokenSequence]
-    finished: Tensor  # [B]
-    scores: Tensor  # [B] the weighted sum of
-    terms: dict[str, np.ndarray]  # [B] each reward's own score
-    mask: Tensor  # [B, T] true at a reply's tokens, its stop token included
-    sampler_log_probs: Tensor  # [B, T]
-    policy_log_probs: Tensor  # [B, T]
-    reference_log_probs: Tensor  # [B, T]
-    shortened: int  # scores for which a reward model could not read the whole text
-    states: list[Tensor]  # for each reply [tokens, E], if the critic is a head
+    episodes: list[Episode]
+    scorers: Sequence[Scorer]
+    shortened: int  # scores for which a reward model had to truncate the text
+    dist: DistributedContext
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [episode.prompt for episode in self.episodes]
 
     @property
     def replies(self) -> list[str]:
-        """Their answers."""
-        return [reply.text for reply in self.parsed]
+        return [episode.reply.text for episode in self.episodes]
 
     @property
+    def scores(self) -> Tensor:
+        """[B]: the weighted sum of the rewards, before shaping."""
+        sums = [weighted_sum(self.scorers, episode.scores) for episode in self.episodes]
+        return torch.tensor(sums, dtype=torch.float32, device=self.dist.device)
+
+    @property
+    def finished(self) -> Tensor:
+        return torch.tensor([episode.finished for episode in self.episodes], device=self.dist.device)
+
+    @cached_property
     def log_ratios(self) -> Tensor:
-        return self.policy_log_probs - self.reference_log_probs
+        """[B, T]: summed over an episode, an estimate of its KL from the reference."""
+        return self.padded([episode.policy_log_probs - episode.reference_log_probs for episode in self.episodes])
+
+    def padded(self, rows: Sequence[Any]) -> Tensor:
+        """[B, T], from an array [T] for each episode."""
+        return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True).to(self.dist.device)
+
+    def metrics(self) -> dict[str, float]:
+        """Means over the episodes of all ranks, and their total of tokens."""
+        episodes = self.episodes
+        sums: dict[str, Any] = {
+            "tokens": sum(len(episode.ids) for episode in episodes),
+            "reward": self.scores.sum(),
+            "kl": self.log_ratios.sum(),
+            "length": sum(episode.loss_mask.sum() for episode in episodes),
+            "unfinished": sum(not episode.finished for episode in episodes),
+            "empty": sum(not episode.reply.shown.strip() for episode in episodes),
+            "shortened": self.shortened,
+            **{f"reward/{s.name}": np.sum([episode.scores[s.key] for episode in episodes]) for s in self.scorers},
+        }
+        local = torch.tensor([len(episodes), *map(float, sums.values())], dtype=torch.float64)
+        count, *totals = self.dist.all_reduce(local).tolist()
+        return {name: total / count for name, total in zip(sums, totals, strict=True)} | {"tokens": int(totals[0])}
 
     def records(self) -> list[dict[str, Any]]:
-        columns = {
-            "prompt": self.prompts,
-            "reply": self.replies,
-            "reward": self.scores.tolist(),
-            "kl": self.log_ratios.sum(1).tolist(),
-            "length": self.mask.sum(1).tolist(),
-            "finished": self.finished.tolist(),
-        }
-        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-        return [row | reply.fields for row, reply in zip(rows, self.parsed, strict=True)]
+        """The first episode of each prompt, for the log."""
+        records: dict[int, dict[str, Any]] = {}
+        for episode, score, kl in zip(
+            self.episodes, self.scores.tolist(), self.log_ratios.sum(1).tolist(), strict=True
+        ):
+            metrics = {"reward": score, "kl": kl, "length": int(episode.loss_mask.sum())}
+            records.setdefault(episode.group, {"prompt": episode.prompt, **episode.record(), **metrics})
+        return list(records.values())
 
 
-def collect(
-    policy: Policy,
+def collect_rollout(
+    sampler: Sampler,
     reference: Policy,
-    terms: Sequence[Term],
-    guide: ModelTerm | None,
-    chosen: Sequence[EncodedPrompt],
+    scorers: Sequence[Scorer],
+    prompts: Sequence[EncodedPrompt],
     iteration: int,
     config: PPOConfig,
+    hidden_states_from: ModelScorer | Policy | None,
 ) -> Rollout:
-    """Sample and score this rank's share of the prompts. A head critic reads `guide`'s states, else the reference's."""
-    count, device, head = config.samples_per_prompt, policy.dist.device, config.critic == "head"
-    mine = policy.dist.balanced_indices([len(each.ids) + count * config.reply_limit for each in chosen])
-    keys = [(config.seed, Stream.TRAINING, iteration, at) for at in mine]
-    drawn = sample(policy, [chosen[at].ids for at in mine], keys, count, config.reply_limit, config.temperature)
-    asked = [chosen[at] for at in mine for _ in range(count)]
-    parsed = [each.reply(row.prompt) for row, each in zip(asked, drawn, strict=True)]
-    prompts, replies, columns = term_inputs(asked, parsed)
-    sequences = [each.sequence for each in drawn]
+    """For this rank's share of the prompts. A value head reads the hidden states of a reward model or the reference."""
+    dist, params = reference.dist, SamplingParams(config.reply_limit, config.temperature, config.samples_per_prompt)
+    mine = dist.balanced_indices([len(prompt.ids) + params.samples * params.max_new_tokens for prompt in prompts])
+    seed = config.seed, Stream.TRAINING, iteration
+    shortened_before = _shortened(scorers)
 
-    referred = reference.log_probs_of(sequences, config.temperature, states=head and not guide)
-    states, scores, shortened = [rows[:, 2:] for rows in referred], {}, shortened_by(terms)
-    for term in terms:
-        if head and guide and term is guide:
-            numbers, states = guide.model.with_states(prompts, parsed, sequences)
-            scores[term.name] = term.checked(numbers, replies)
-        else:
-            scores[term.name] = term(prompts, replies, columns)
-
-    def padded(rows: Sequence[Any]) -> Tensor:
-        return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True).to(device)
-
-    return Rollout(
-        iteration=iteration,
-        places=[at * count + each for at in mine for each in range(count)],
-        prompts=prompts,
-        parsed=parsed,
-        sequences=sequences,
-        finished=torch.tensor([each.finished for each in drawn], device=device),
-        scores=torch.tensor(sum(term.weight * scores[term.name] for term in terms), dtype=torch.float32, device=device),
-        terms=scores,
-        mask=padded([np.ones(len(sequence.output_positions), dtype=bool) for sequence in sequences]),
-        sampler_log_probs=padded([each.log_probs for each in drawn]),
-        policy_log_probs=padded(trainers_log_probs(policy, drawn, config.temperature)),
-        shortened=shortened_by(terms) - shortened,
-        reference_log_probs=padded([rows[:, 0] for rows in referred]),
-        states=states if head else [],
-    )
+    episodes = sample_episodes(sampler, {group: prompts[group] for group in mine}, seed, params)
+    episodes = _add_reference_log_probs(episodes, reference, config.temperature, hidden_states_from is reference)
+    for scorer in scorers:
+        episodes = _add_scores(episodes, scorer, hidden_states_from is scorer)
+    episodes = add_policy_log_probs(episodes, sampler, config.temperature)
+    return Rollout(iteration, episodes, scorers, _shortened(scorers) - shortened_before, dist)
 
 
-def described(rollout: Rollout, dist: DistributedContext, config: PPOConfig) -> dict[str, float]:
-    """The tokens of all ranks' replies, and means over them."""
-    sums = {
-        "tokens": sum(len(sequence.ids) for sequence in rollout.sequences),
-        "reward": rollout.scores.sum(),
-        "kl": rollout.log_ratios.sum(),
-        "length": rollout.mask.sum(),
-        "unfinished": (~rollout.finished).sum(),
-        "empty": sum(not reply.shown.strip() for reply in rollout.parsed),
-        "shortened": rollout.shortened,
-        **{f"reward/{name}": scores.sum() for name, scores in rollout.terms.items()},
-    }
-    totals = dist.all_reduce(torch.tensor([float(total) for total in sums.values()], dtype=torch.float64))
-    means = totals / (config.prompts_per_iteration * config.samples_per_prompt)
-    return dict(zip(sums, means.tolist(), strict=True)) | {"tokens": int(totals[0])}
+def _add_reference_log_probs(
+    episodes: list[Episode], reference: Policy, temperature: float, states: bool
+) -> list[Episode]:
+    outputs = reference.log_probs_of([episode.sequence for episode in episodes], temperature, states)
+    return [
+        replace(episode, reference_log_probs=out[:, 0].cpu().numpy(), hidden_states=out[:, 2:] if states else None)
+        for episode, out in zip(episodes, outputs, strict=True)
+    ]
+
+
+def _add_scores(episodes: list[Episode], scorer: Scorer, states: bool) -> list[Episode]:
+    if states and isinstance(scorer, ModelScorer):
+        prompts, replies, sequences = zip(*((e.prompt, e.reply, e.sequence) for e in episodes), strict=True)
+        numbers, hidden_states = scorer.model.scores_and_hidden_states(prompts, replies, sequences)
+        episodes = [replace(e, hidden_states=each) for e, each in zip(episodes, hidden_states, strict=True)]
+        scores = scorer.validated(numbers, episodes)
+    else:
+        scores = scorer(episodes)
+    return [replace(e, scores={**e.scores, scorer.key: s}) for e, s in zip(episodes, scores.tolist(), strict=True)]
+
+
+def _shortened(scorers: Sequence[Scorer]) -> int:
+    return sum(model.shortened for scorer in scorers for model in scorer.models)

@@ -1,67 +1,99 @@
-"""A stage's two newest checkpoints. Each is one file of whole tensors, so it suits any number of ranks."""
+"""A stage's two newest checkpoints. Each is one safetensors file of unsharded tensors, for any number of ranks."""
 
 import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors.numpy import load_file, save_file
 
 from rlhf.atomic import replacing
 from rlhf.console import say
 from rlhf.errors import UserError
 from rlhf.jsonvalues import check_format
-from rlhf.runs.folder import CHECKPOINTS
+from rlhf.runs.migrations import CHECKPOINT_FORMAT, name_tensors
 
-FORMAT = 2
+GUARD_PREFIX, CACHE_PREFIX = "watcher.", "memo."
+
+
+class Checkpoint(NamedTuple):
+    """All that resuming needs. The data order and the sampling are functions of the step, so no RNG state is kept."""
+
+    step: int  # steps taken
+    steps: int  # steps planned
+    optimizer: dict[str, np.ndarray]  # each trained weight, its Adam moments, step counts and any loss scale
+    state: dict[str, Any]  # the trainer's: for PPO, the KL coefficient and each reward's baseline
+    cache: dict[str, np.ndarray]  # DPO's reference log-probabilities
+    guard_state: dict[str, Any]  # its first and best evaluations, and any symptoms
+    guard_weights: dict[str, np.ndarray]  # the best healthy policy's
+    unguarded: dict[str, float]  # the last step's metrics, if the guard has not seen them yet
+    log_sizes: dict[str, int]  # in bytes, to which the logs are truncated on resuming
 
 
 class Checkpoints:
-    """A checkpoint is its tensors and its `place`, in JSON values."""
-
     def __init__(self, folder: Path) -> None:
-        self.newest, self.previous = (folder / name for name in CHECKPOINTS)
+        self.newest, self.previous = folder / "checkpoint.safetensors", folder / "checkpoint.previous.safetensors"
 
     @property
     def paths(self) -> list[Path]:
         return [path for path in (self.newest, self.previous) if path.exists()]
 
-    def save(self, tensors: dict[str, Tensor], place: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, **place})
-        for leftover in self.newest.parent.glob(".tmp*"):  # safetensors' own draft, from a save that was killed
+    def save(self, checkpoint: Checkpoint) -> None:
+        step, steps, optimizer, state, cache, guard_state, guard_weights, unguarded, log_sizes = checkpoint
+        tensors = optimizer | {GUARD_PREFIX + key: tensor for key, tensor in guard_weights.items()}
+        tensors |= {CACHE_PREFIX + key: tensor for key, tensor in cache.items()}
+        progress = {"format": CHECKPOINT_FORMAT, "step": step, "steps": steps, "state": state, "logs": log_sizes}
+        text = json.dumps(progress | {"watcher": guard_state, "unwatched": unguarded})
+        for leftover in self.newest.parent.glob(".tmp*"):  # safetensors' own, from a save that was killed
             leftover.unlink()
-        with replacing(self.newest) as draft:
-            save_file(tensors, draft, {"rlhf": text, "crc32": _checksum(tensors, text)})
+        with replacing(self.newest) as temporary:
+            save_file(tensors, temporary, {"rlhf": text, "crc32": _checksum(tensors, text)})
             if self.newest.exists():
                 self.newest.replace(self.previous)
 
     def find(self) -> Path | None:
-        """The newest that is whole. A damaged one before it is renamed, so that it never displaces a good one."""
+        """The newest intact one. A damaged newer one is renamed, so that it never displaces a good one."""
         paths = self.paths
-        whole = next(filter(_is_whole, paths), None)
-        if paths and not whole:
+        intact = next(filter(_is_intact, paths), None)
+        if paths and not intact:
             names = " and ".join(map(str, paths))
-            raise UserError(f"there is no whole checkpoint, only the damaged {names}. Delete that to begin again.")
-        if whole and whole != paths[0]:
+            raise UserError(f"there is no intact checkpoint, only the damaged {names}. Delete that to begin again.")
+        if intact and intact != paths[0]:
             say(f"{paths[0]} is damaged, so the checkpoint before it is used.", "yellow")
             paths[0].replace(paths[0].with_suffix(".damaged"))
-        return whole
+        return intact
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    check_format(place := json.loads(_metadata(path)["rlhf"]), FORMAT, path)
-    return load_file(path), place
+def read_checkpoint(path: Path, parameter_names: list[str]) -> Checkpoint:
+    check_format(progress := json.loads(_metadata(path)["rlhf"]), CHECKPOINT_FORMAT, path)
+    tensors = load_file(path)
+    tensors = name_tensors(tensors, parameter_names, GUARD_PREFIX) if progress["format"] == 1 else tensors
+
+    def take(prefix: str) -> dict[str, np.ndarray]:
+        return {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
+
+    return Checkpoint(
+        step=progress["step"],
+        steps=progress["steps"],
+        state=progress["state"],
+        cache=take(CACHE_PREFIX),
+        guard_state=progress["watcher"],
+        guard_weights=take(GUARD_PREFIX),
+        optimizer=tensors,
+        unguarded=progress.get("unwatched", {}),
+        log_sizes=progress["logs"],
+    )
 
 
 def _metadata(path: Path) -> dict[str, str]:
-    with safe_open(path, "pt") as file:
+    with safe_open(path, "numpy") as file:
         return file.metadata() or {}
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     try:
         metadata = _metadata(path)
         return metadata["crc32"] == _checksum(load_file(path), metadata["rlhf"])
@@ -69,8 +101,8 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+def _checksum(tensors: Mapping[str, np.ndarray], text: str) -> str:
     total = zlib.crc32(text.encode())
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].numpy().data, zlib.crc32(name.encode(), total))
+        total = zlib.crc32(tensors[name].data, zlib.crc32(name.encode(), total))
     return str(total)

@@ -4,7 +4,6 @@ import json
 from typing import Any
 
 from rlhf.config import out_of_patience
-from rlhf.runs.checkpoints import Checkpoints
 from rlhf.runs.folder import StageFolder
 
 # Settings that change how a stage runs, and not what it learns.
@@ -25,7 +24,7 @@ def length_key(config: dict[str, Any]) -> str:
 
 
 def changes(stored: dict[str, Any], fingerprint: dict[str, Any], free: str = "") -> list[str]:
-    """An input that the stored stage did not record cannot be compared. Every setting can: see `StageFolder`."""
+    """An input that the stored stage did not record cannot be compared. Every setting can: see `migrations`."""
     then, inputs = stored["config"], stored["inputs"]
     settings = [
         f"{key} was {json.dumps(then.get(key))} and is now {json.dumps(now)}"
@@ -45,8 +44,8 @@ def why_not_extended(name: str, source: StageFolder, fingerprint: dict[str, Any]
         return f"only {length} may change, and {'; '.join(others)}"
     if fingerprint["config"][length] <= stored["config"][length]:
         return f"raise {name}.{length} above {stored['config'][length]}"
-    if not Checkpoints(source.folder).newest.exists():
+    if not source.checkpoints.newest.exists():
         return "it has no checkpoint; start a new run from its model"
     guard, limits = source.summary().get("guard") or {}, stored["config"].get("guard")
-    ill = guard and out_of_patience(guard["iterations"], guard["ill_since"], limits["patience"])
-    return "the guard's patience has run out" if ill else None
+    stopped = guard and out_of_patience(guard["iterations"], guard["ill_since"], limits["patience"])
+    return "the guard's patience has run out" if stopped else None

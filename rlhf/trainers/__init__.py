@@ -1,1 +1,1 @@
-"""The stages. Each file reads as its algorithm; the engine does the rest."""
+"""The stages. Each trainer's file reads like its algorithm."""

@@ -1,7 +1,8 @@
-"""The guard against reward hacking: check the policy as it trains, keep the best healthy one, and stop a collapse."""
+"""The guard against reward hacking: evaluate the policy as it trains, keep the best healthy one, stop a collapse."""
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,107 +12,105 @@ from torch import Tensor, nn
 from rlhf.config import Guard, PPOConfig, out_of_patience
 from rlhf.console import say
 from rlhf.data.splits import Splits
-from rlhf.engine.sharding import gathered, placed_like
-from rlhf.evaluation.health import clear_change, symptoms, with_disagreement
-from rlhf.evaluation.metrics import Measured, columns_of, means_of
-from rlhf.runs.writer import Stage
+from rlhf.engine.sharding import gathered, is_sharded, placed_like
+from rlhf.evaluation.health import significant_change, symptoms, with_disagreement
+from rlhf.evaluation.metrics import columns_of, means_of
+from rlhf.rollout.episode import Episode
+from rlhf.runs.writer import StageWriter
 
-KL_STRIDE = 0.1  # nats a token: a policy that has moved this far is checked at once, since a collapse can be quick
-EARLY_CHECKS = (1, 2, 4)  # of the policy's iterations: Adam's first steps are its largest
-FEWEST_PROMPTS = 32
+KL_STRIDE = 0.1  # nats per token: a policy that has moved this far is evaluated at once, since a collapse can be quick
+EARLY_CHECKS = (1, 2, 4)  # of the policy's iterations, because Adam's first steps are its largest
+MIN_PROMPTS = 32
 
 
-def watched_prompts[T](splits: Splits[T], limits: Guard) -> list[T]:
-    """A prompt for each reply of a check. Training prompts make up for too few validation ones."""
-    missing = max(min(FEWEST_PROMPTS, limits.replies) - len(splits.validation), 0)
+def guard_prompts[T](splits: Splits[T], limits: Guard) -> list[T]:
+    """A prompt for each reply. If there are fewer than 32 validation prompts, training prompts fill the gap."""
+    missing = max(min(MIN_PROMPTS, limits.replies) - len(splits.validation), 0)
     pool = [*splits.validation[: limits.replies], *splits.train[:missing]]
-    return [pool[at % len(pool)] for at in range(limits.replies)]
+    return [pool[n % len(pool)] for n in range(limits.replies)]
 
 
-class GuardWatcher:
-    """`answer()` gives the policy's rows on the same prompts with the same luck each time, alike on every rank.
+@dataclass
+class RewardHackingGuard:
+    """`state` and `best_weights` are all that it remembers, and go into the stage's checkpoints."""
 
-    `state` and `tensors` are all that it remembers, and go into the stage's checkpoints.
-    """
-
-    def __init__(
-        self,
-        limits: Guard,
-        config: PPOConfig,
-        stage: Stage,
-        parameters: Mapping[str, nn.Parameter],
-        answer: Callable[[], list[Measured]],
-        unfinished_penalty: float,
-    ) -> None:
-        self.limits, self.config, self.stage, self.parameters = limits, config, stage, parameters
-        self.answer, self.unfinished_penalty = answer, unfinished_penalty
-        self.state: dict[str, Any] = {}
-        self.tensors: dict[str, Tensor] = {}  # the kept policy's trained weights
+    limits: Guard
+    config: PPOConfig
+    stage: StageWriter
+    parameters: Mapping[str, nn.Parameter]  # the policy's trained weights
+    evaluate: Callable[[], list[Episode]]  # the same prompts and seeds at every call, and the same result on every rank
+    unfinished_penalty: float
+    state: dict[str, Any] = field(default_factory=dict)
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def stopped(self) -> bool:
         state = self.state
         return bool(state) and out_of_patience(state["checked"], state["ill_since"], self.limits.patience)
 
-    def after(self, steps: int, metrics: dict[str, float]) -> None:
-        """Called with the number of steps taken: once before the first, with no metrics, and then after each."""
-        moved = metrics["kl"] / metrics["length"] if metrics else 0.0
-        if steps == 0 or (self.state and metrics and self._due(steps, moved)):
-            self._check(steps, moved)
+    def after_step(self, step: int, metrics: dict[str, float]) -> None:
+        """Also call it before the first step, with 0 and no metrics."""
+        kl_per_token = metrics["kl"] / metrics["length"] if metrics else 0.0
+        if step == 0 or (self.state and metrics and self._is_due(step, kl_per_token)):
+            self._check(step, kl_per_token)
 
-    def _due(self, steps: int, moved: float) -> bool:
+    def _is_due(self, step: int, kl_per_token: float) -> bool:
         state, limits = self.state, self.limits
-        if steps == self.config.iterations:
+        if step == self.config.iterations:
             return True
-        if steps <= self.config.warmup_iterations:
+        if step <= self.config.warmup_iterations:
             return False
         if state["ill_since"] is not None:
-            return steps - state["checked"] >= min(limits.every, limits.patience)
-        if steps - self.config.warmup_iterations in EARLY_CHECKS or moved >= state["moved"] + KL_STRIDE:
+            return step - state["checked"] >= min(limits.every, limits.patience)
+        if step - self.config.warmup_iterations in EARLY_CHECKS or kl_per_token >= state["moved"] + KL_STRIDE:
             return True
-        return steps == limits.every or steps - state["checked"] >= limits.every
+        return step == limits.every or step - state["checked"] >= limits.every
 
-    def _check(self, steps: int, moved: float) -> None:
-        began, state, now = time.perf_counter(), self.state, columns_of(self.answer())
+    def _check(self, step: int, kl_per_token: float) -> None:
+        began, state, now = time.perf_counter(), self.state, columns_of(self.evaluate())
         now["earned"] = (now["reward"] - self.unfinished_penalty * (1 - np.array(now["finished"]))).tolist()
         now = with_disagreement(now, state.get("start", now))
         means = means_of(now)
         if not state:
             state |= {"start": now, "peak": now, "best": None, "gained": False, "ill_since": None}
-            self._keep(steps)
+            self._keep(step)
         found = symptoms(now, state["start"], state["peak"], self.limits, self.config.kl.target)
         if found and state["ill_since"] is None:
-            say(f"ppo: at iteration {steps}, {'; '.join(found.values())}.", "yellow")
-            state |= {"ill_since": steps, "first_symptoms": found}
+            say(f"ppo: at iteration {step}, {'; '.join(found.values())}.", "yellow")
+            state |= {"ill_since": step, "first_symptoms": found}
         if not found:
             if state["ill_since"] is not None:
-                say(f"ppo: at iteration {steps}, the policy is healthy again.")
+                say(f"ppo: at iteration {step}, the policy is healthy again.")
             state["ill_since"] = None
-            self._consider(steps, now, means)
-        state |= {"checked": steps, "symptoms": found, "moved": max(moved, means["kl"] / means["length"])}
-        row = {"step": steps, "seconds": time.perf_counter() - began, **means, "kept": state["kept"] == steps}
-        self.stage.record("checks", row | {"symptoms": list(found.values())})
+            self._keep_if_best(step, now, means)
+        state |= {"checked": step, "symptoms": found, "moved": max(kl_per_token, means["kl"] / means["length"])}
+        row = {"step": step, "seconds": time.perf_counter() - began, **means, "kept": state["kept"] == step}
+        self.stage.log_metrics("checks", row | {"symptoms": list(found.values())})
 
-    def _consider(self, steps: int, now: dict[str, list[float]], means: dict[str, float]) -> None:
-        """Keep a healthy policy that earns the most so far, unless it is clearly worse than the start."""
+    def _keep_if_best(self, step: int, now: dict[str, list[float]], means: dict[str, float]) -> None:
+        """Keep a healthy policy with the highest penalised reward so far, unless it is clearly worse than the start."""
         state = self.state
-        if "judge" in now and means["judge"] > np.mean(state["peak"]["judge"]):
+        if "judge" in now and means["judge"] > np.nanmean(state["peak"]["judge"]):
             state["peak"] = now
-        change = clear_change(now, state["start"], "earned", 0.95)
+        change = significant_change(now, state["start"], "earned", 0.95)
         if now is not state["start"] and change >= 0 and (state["best"] is None or means["earned"] >= state["best"]):
             state |= {"best": means["earned"], "gained": change > 0}
-            self._keep(steps)
+            self._keep(step)
 
-    def _keep(self, steps: int) -> None:
-        self.state["kept"] = steps
-        for name, parameter in self.parameters.items():
-            self.tensors[name] = gathered(parameter).clone()
+    def _keep(self, step: int) -> None:
+        self.state["kept"] = step
+        self.best_weights = {name: gathered(parameter).clone() for name, parameter in self.parameters.items()}
+
+    def restore(self, state: dict[str, Any], weights: dict[str, Tensor]) -> None:
+        """With sharding, only the main process holds the weights, as after `gathered`."""
+        holds = not any(map(is_sharded, self.parameters.values())) or torch.distributed.get_rank() == 0
+        self.state, self.best_weights = state, {name: t if holds else t.new_empty(0) for name, t in weights.items()}
 
     @torch.no_grad()
     def finish(self) -> dict[str, Any]:
-        """Put the kept weights back into the policy, and say what happened."""
+        """Load the best weights into the policy, and return a summary."""
         for name, parameter in self.parameters.items():
-            parameter.copy_(placed_like(self.tensors[name], parameter))
+            parameter.copy_(placed_like(self.best_weights[name], parameter))
         state = self.state
         return {
             "iterations": state["checked"],

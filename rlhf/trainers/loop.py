@@ -1,30 +1,31 @@
-"""The training loop that every stage shares: steps, their metrics, checkpoints and going on from one."""
+"""The training loop that every stage shares: steps, their metrics, checkpoints and resuming."""
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 
 from rlhf.console import progress, say
 from rlhf.engine.optimizer import Optimizer
-from rlhf.engine.sharding import is_sharded
 from rlhf.errors import UserError
-from rlhf.runs import checkpoints
-from rlhf.runs.writer import Stage
+from rlhf.runs.checkpoints import Checkpoint, read_checkpoint
+from rlhf.runs.writer import StageWriter
 from rlhf.trainers import signals
+from rlhf.trainers.guard import RewardHackingGuard
 
-WATCHED, REMEMBERED = "watcher.", "memo."
+RESUMES = "{}: saved at step {}. The same command resumes from there."
 
 
 def shuffled(size: int, seed: int, start: int, length: int) -> list[int]:
-    """A stretch of an endless stream of shuffled epochs. It depends on no state, so a resumed run sees the same."""
+    """A slice of an endless stream of shuffled epochs. It depends on no state, so a resumed run sees the same."""
     return [int(_epoch(size, seed, at // size)[at % size]) for at in range(start, start + length)]
 
 
@@ -33,127 +34,105 @@ def _epoch(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
-class Watcher(Protocol):
-    """Looks on between steps, and may end the run. Its `state`, in JSON values, and its `tensors` are checkpointed."""
-
-    state: dict[str, Any]
-    tensors: dict[str, Tensor]
-
-    @property
-    def stopped(self) -> bool: ...
-
-    def after(self, steps: int, metrics: dict[str, float]) -> None: ...
-
-
 @dataclass
-class Unwatched:
-    state: dict[str, Any] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    stopped: bool = False
+class TrainingLoop:
+    """`state`, in JSON values, and `cache` are the trainer's, the same on all ranks. They are restored in place."""
 
-    def after(self, steps: int, metrics: dict[str, float]) -> None:
-        pass
+    stage: StageWriter
+    optimizer: Optimizer
+    steps: int
+    state: dict[str, Any]
+    cache: dict[str, Tensor] = field(default_factory=dict)
+    guard: RewardHackingGuard | None = None
 
+    def run(self, take_step: Callable[[int], dict[str, float]], shown: Sequence[str]) -> None:
+        """Take the steps that are left. The progress bar shows the metrics named in `shown`."""
+        dist, guard, name = self.optimizer.dist, self.guard, self.stage.name
+        first, unguarded = self._resume()
+        with progress(name, self.steps - first) as advance, signals.postponed() as received_signal:
+            self._reseed(first, 1)
+            if guard:
+                guard.after_step(first, unguarded)
+            for step in range(first + 1, self.steps + 1):
+                if guard and guard.stopped:
+                    break
+                start = time.perf_counter()
+                self._reseed(step)
+                with self._saving_on_error(step - 1, first, {}):
+                    metrics = take_step(step - 1)
+                self.stage.log_metrics("metrics", {"step": step, "seconds": time.perf_counter() - start, **metrics})
+                if guard:
+                    self._reseed(step, 1)
+                    with self._saving_on_error(step, first, metrics):
+                        guard.after_step(step, metrics)
+                ending = dist.all_reduce_max(received_signal()) or step == self.steps or (guard and guard.stopped)
+                if ending or step % self.optimizer.config.save_every == 0:
+                    self._save(step, self.state, {})
+                    if number := dist.all_reduce_max(received_signal()):
+                        say(RESUMES.format(name, step))
+                        raise signals.exception_for(number)
+                advance("  ".join(f"{key} {metrics[key]:.2f}" for key in shown))
+        self._reseed(self.steps + 1)
 
-def run_steps(
-    stage: Stage,
-    optimizer: Optimizer,
-    steps: int,
-    take_step: Callable[[int], dict[str, float]],
-    state: dict[str, Any] | None = None,
-    watcher: Watcher | None = None,
-    memo: dict[str, Tensor] | None = None,
-) -> None:
-    """Take the steps that are left.
-
-    `state`, in JSON values, and `memo` are the trainer's own, alike on all ranks. They are saved and restored in place.
-    """
-    state, watcher, memo = {} if state is None else state, watcher or Unwatched(), memo or {}
-    place, dist = _resume(stage, optimizer, steps, state, watcher, memo), stage.dist
-    first = place["step"]
-
-    def reseed(step: int, *more: int) -> None:
-        """Only users' reward functions draw from the global generators. Their state is thus known from the step."""
-        set_seed(int(np.random.default_rng([optimizer.config.seed, step, dist.rank, *more]).integers(2**32)))
+    def _reseed(self, step: int, *purpose: int) -> None:
+        """Only users' reward functions use the global generators, whose state thus follows from the step."""
+        seed = [self.optimizer.config.seed, step, self.optimizer.dist.rank, *purpose]
+        set_seed(int(np.random.default_rng(seed).integers(2**32)))
 
     @contextmanager
-    def saving_on_failure(done: int, **more: Any) -> Iterator[None]:
-        """A reward that fails, say, has changed no weight, so the steps before it are kept."""
-        taken, before = dict(optimizer.taken), copy.deepcopy(state)
+    def _saving_on_error(self, done: int, first: int, unguarded: dict[str, float]) -> Iterator[None]:
+        """A failure that has changed no weight, such as a reward's, keeps the steps before it."""
+        steps_taken, state = dict(self.optimizer.steps_taken), copy.deepcopy(self.state)
         try:
             yield
         except UserError as error:
-            if done > first and optimizer.taken == taken and dist.raised_on_every_process(error):
-                _save(stage, optimizer, {"step": done, "steps": steps, "state": before, **more}, watcher, memo)
-                say(f"{stage.name}: saved at step {done}. The same command goes on from there.")
+            unchanged = self.optimizer.steps_taken == steps_taken
+            if done > first and unchanged and self.optimizer.dist.raised_on_every_process(error):
+                self._save(done, state, unguarded)
+                say(RESUMES.format(self.stage.name, done))
             raise
 
-    with progress(stage.name, steps - first) as advance, signals.postponed() as received:
-        reseed(first, 1)
-        watcher.after(first, place.get("unwatched", {}))
-        for step in range(first + 1, steps + 1):
-            if watcher.stopped:
-                break
-            start = time.perf_counter()
-            reseed(step)
-            with saving_on_failure(step - 1):
-                row = take_step(step - 1)
-            stage.record("metrics", {"step": step, "seconds": time.perf_counter() - start, **row})
-            reseed(step, 1)
-            with saving_on_failure(step, unwatched=row):
-                watcher.after(step, row)
-            ending = dist.all_reduce_max(received())
-            if step % optimizer.config.save_every == 0 or step == steps or watcher.stopped or ending:
-                _save(stage, optimizer, {"step": step, "steps": steps, "state": state}, watcher, memo)
-                if ending := dist.all_reduce_max(received()):
-                    say(f"{stage.name}: saved at step {step}. The same command goes on from there.")
-                    raise signals.ending(ending)
-            shown = (
-                ("reward", "kl", "length") if "reward" in row else [key for key in ("loss", "accuracy") if key in row]
-            )
-            advance("  ".join(f"{name} {row[name]:.2f}" for name in shown))
-    reseed(steps + 1)
-
-
-def _save(stage: Stage, optimizer: Optimizer, place: dict[str, Any], watcher: Watcher, memo: dict[str, Tensor]) -> None:
-    tensors = optimizer.state() | {WATCHED + key: tensor for key, tensor in watcher.tensors.items()}
-    tensors |= {REMEMBERED + key: tensor for key, tensor in memo.items()}
-    stage.save_checkpoint(tensors, place | {"watcher": watcher.state})
-
-
-def _resume(
-    stage: Stage, optimizer: Optimizer, steps: int, state: dict[str, Any], watcher: Watcher, memo: dict[str, Tensor]
-) -> dict[str, Any]:
-    place: dict[str, Any] = {"step": 0, "logs": {}, "state": {}}
-    if path := stage.dist.on_main_process(stage.checkpoints.find):
-        tensors, place = checkpoints.read(path)
-        tensors = _named(tensors, list(optimizer.named)) if place["format"] == 1 else tensors
-        optimizer.restore(tensors)
-        for key, tensor in memo.items():
-            tensor.copy_(tensors[REMEMBERED + key])
-        idle = stage.dist.rank > 0 and is_sharded(optimizer.parameters[0])  # as `gathered` leaves them
-        watched = {key.removeprefix(WATCHED): t for key, t in tensors.items() if key.startswith(WATCHED)}
-        watcher.tensors |= {key: t.new_empty(0) if idle else t.clone() for key, t in watched.items()}
-        say(f"{stage.name}: going on from step {place['step']}.")
-    if place.get("steps", steps) != steps:
-        rate = optimizer.rate(next(iter(optimizer.parts)))
-        say(
-            f"{stage.name}: extended from {place['steps']} steps to {steps}. From here the learning rate is that of "
-            f"a {steps}-step run's {optimizer.config.schedule} schedule, beginning at {rate:.3g}."
+    def _save(self, step: int, state: dict[str, Any], unguarded: dict[str, float]) -> None:
+        checkpoint = Checkpoint(
+            step=step,
+            steps=self.steps,
+            optimizer=_arrays(self.optimizer.state()),
+            state=state,
+            cache=_arrays(self.cache),
+            guard_state=self.guard.state if self.guard else {},
+            guard_weights=_arrays(self.guard.best_weights if self.guard else {}),
+            unguarded=unguarded,
+            log_sizes={},
         )
-    state.update(place["state"])
-    watcher.state.update(place.get("watcher", {}))
-    stage.dist.on_main_process(lambda: stage.rewind_logs(place["logs"]))
-    return place
+        self.stage.save_checkpoint(checkpoint)
+
+    def _resume(self) -> tuple[int, dict[str, float]]:
+        """The steps that are done, and the last one's metrics if the guard has not seen them."""
+        stage, optimizer = self.stage, self.optimizer
+        if not (path := optimizer.dist.on_main_process(stage.checkpoints.find)):
+            stage.truncate_logs({})
+            return 0, {}
+        checkpoint = read_checkpoint(path, list(optimizer.named))
+        optimizer.restore(_tensors(checkpoint.optimizer))
+        self.state.update(checkpoint.state)
+        for key, tensor in self.cache.items():
+            tensor.copy_(torch.from_numpy(checkpoint.cache[key]))
+        if self.guard:
+            self.guard.restore(checkpoint.guard_state, _tensors(checkpoint.guard_weights))
+        stage.truncate_logs(checkpoint.log_sizes)
+        say(f"{stage.name}: resuming from step {checkpoint.step}.")
+        if checkpoint.steps != self.steps:
+            say(
+                f"{stage.name}: extended from {checkpoint.steps} steps to {self.steps}. From here the learning rate is "
+                f"that of a {self.steps}-step run's {optimizer.config.schedule} schedule, beginning at "
+                f"{optimizer.learning_rate(next(iter(optimizer.groups))):.3g}."
+            )
+        return checkpoint.step, checkpoint.unguarded
 
 
-def _named(tensors: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
-    """A checkpoint of format 1 has each weight's place among those that train, where later ones have its name."""
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    return {key: tensor.numpy() for key, tensor in tensors.items()}
 
-    def renamed(key: str) -> str:
-        at, _, rest = key.removeprefix(WATCHED).partition(".")
-        if not at.isdecimal() or int(at) >= len(names):
-            return key
-        return WATCHED + names[int(at)].partition(".")[2] if key.startswith(WATCHED) else f"{names[int(at)]}.{rest}"
 
-    return {renamed(key): tensor for key, tensor in tensors.items()}
+def _tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    return {key: torch.from_numpy(array) for key, array in arrays.items()}

@@ -1,4 +1,4 @@
-"""The pretraining mix of InstructGPT's PPO-ptx (Ouyang et al., 2022): text that each policy step also imitates."""
+"""The pretraining mix of InstructGPT's PPO-ptx (Ouyang et al., 2022): text that each policy step also trains on."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,29 +8,27 @@ from rlhf.console import say, working
 from rlhf.data.encoding import Encoder
 from rlhf.data.read import Data
 from rlhf.engine.policy import Policy
-from rlhf.trainers.imitation import Example, ReadsDemonstrations, held_out_loss
+from rlhf.trainers.datasets import Demonstrations, Example
 from rlhf.trainers.loop import shuffled
 from rlhf.trainers.preparation import Preparation
+from rlhf.trainers.sft import held_out_loss
 
 
-class Pretraining(ReadsDemonstrations):
-    """The data takes the run's split, and none of it whose key is in `judged`."""
+class PretrainingMix:
+    """The data takes the run's split, and rows whose key is in `eval_keys` are left out."""
 
-    name = "pretrain_data"
-
-    def __init__(self, data: Data, encoder: Encoder, config: PPOConfig, judged: Collection[int]) -> None:
-        self.encoder, self.config = encoder, config
+    def __init__(self, data: Data, encoder: Encoder, config: PPOConfig, eval_keys: Collection[int]) -> None:
+        self.config = config
         with working("ppo: reading pretrain_data"):
-            self.prepared = Preparation(self, data, None, judged).result()
-        say(f"ppo pretrain_data: {self.prepared.account}")
+            self.data = Preparation("pretrain_data", Demonstrations(encoder, config), data, None, eval_keys).result()
+        say(f"ppo pretrain_data: {self.data.description}")
 
     def batch(self, step: int) -> list[Example]:
         """All ranks' rows for that optimiser step."""
-        train, size = self.prepared.splits.train, self.config.pretrain_batch_size
-        return [train[at] for at in shuffled(len(train), self.config.seed, step * size, size)]
+        train, size = self.data.splits.train, self.config.pretrain_batch_size
+        return [train[index] for index in shuffled(len(train), self.config.seed, step * size, size)]
 
-    def figures(self, before: Policy, after: Policy) -> dict[str, Any]:
-        held_out = self.prepared.splits.held_out[: self.config.eval_size]
-        with working("ppo: scoring held-out pretrain_data"):
-            sides = {"before": held_out_loss(before, held_out), "after": held_out_loss(after, held_out)}
-        return {f"pretrain_perplexity_{side}": each.get("perplexity") for side, each in sides.items()}
+    def perplexities(self, before: Policy, after: Policy) -> dict[str, Any]:
+        held_out = self.data.splits.held_out[: self.config.eval_size]
+        sides = {"before": held_out_loss(before, held_out), "after": held_out_loss(after, held_out)}
+        return {f"pretrain_perplexity_{side}": metrics.get("perplexity") for side, metrics in sides.items()}

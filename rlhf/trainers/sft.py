@@ -1,32 +1,66 @@
-"""Supervised fine-tuning: raise the likelihood of the assistant's tokens."""
+"""Supervised fine-tuning: minimise the negative log-likelihood of the assistant's tokens."""
 
+import os
+from collections.abc import Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from rlhf.config import SFTConfig
 from rlhf.console import working
+from rlhf.data.read import Data
 from rlhf.engine.policy import Policy
-from rlhf.runs.results import SFTResult
-from rlhf.trainers.base import Trainer
-from rlhf.trainers.imitation import Example, ReadsDemonstrations, held_out_loss, summed_loss, tokens_read
-from rlhf.trainers.supervised import Objective, fit
+from rlhf.evaluation.metrics import perplexity
+from rlhf.models.saving import Model
+from rlhf.runs.results.base import SFTResult
+from rlhf.trainers.base import RunContext, Trainer
+from rlhf.trainers.datasets import Demonstrations, Example
+from rlhf.trainers.supervised import Objective, fit, sequences_of
 
 
-class SFTTrainer(ReadsDemonstrations, Trainer[SFTConfig, Example, SFTResult]):
+class SFTTrainer(Trainer[SFTConfig, SFTResult]):
     """Fine-tunes a language model on questions and answers, conversations or plain text."""
 
-    name, config_type, result_type = "sft", SFTConfig, SFTResult
+    name, config_type = "sft", SFTConfig
+
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        config: SFTConfig | None = None,
+        *,
+        output: str | os.PathLike | None = None,
+        eval_data: Data | None = None,
+        tokenizer: Any = None,
+        context: RunContext | None = None,
+    ) -> None:
+        super().__init__(model, config, output, tokenizer, context)
+        self.prepare(Demonstrations(self.encoder, self.config), data, eval_data)
 
     def run(self) -> dict[str, Any]:
         policy = Policy(self.model, self.encoder, self.dist, self.policy_config, train=True)
         held_out = self.splits.held_out[: self.config.eval_size]
-        with working("sft: scoring held-out rows"):
-            before = held_out_loss(policy, held_out)
-        objective = Objective[Example](lambda examples, _: summed_loss(policy, examples)[None], tokens_read)
+        before = held_out_loss(policy, held_out)
+        objective = Objective[Example](lambda examples, _: summed_loss(policy, examples)[None], loss_tokens)
         fit(policy, self.splits.train, objective, self.config, self.stage)
-        with policy.unsharded(saving=True):
-            self.stage.save_model(
-                lambda folder: policy.save(folder, chat=self.chat, reply_limit=self.prepared.reply_limit)
-            )
-        with working("sft: scoring held-out rows"):
-            after = held_out_loss(policy, held_out)
-        return {"rows": len(held_out), **after, **{f"{name}_before": figure for name, figure in before.items()}}
+        self.save_model(policy, reply_limit=self.data.reply_limit)
+        after = held_out_loss(policy, held_out)
+        return {"rows": len(held_out), **after, **{f"{name}_before": value for name, value in before.items()}}
+
+
+def summed_loss(policy: Policy, examples: Sequence[Example]) -> Tensor:
+    return -policy.log_probs(sequences_of(examples))[:, 0].sum()
+
+
+def loss_tokens(examples: Sequence[Example]) -> int:
+    return sum(len(sequence.output_positions) for sequence in sequences_of(examples))
+
+
+def held_out_loss(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
+    if not examples:
+        return {}
+    with working("scoring held-out rows"):
+        log_prob = sum(policy.sequence_log_probs_of(sequences_of(policy.dist.local_slice(examples))))
+    loss = -policy.dist.all_reduce(torch.tensor([float(log_prob)])).item() / loss_tokens(examples)
+    return {"loss": loss, "perplexity": perplexity(loss)}

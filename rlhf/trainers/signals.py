@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a step has ended and is saved."""
+"""Postponing Ctrl-C and SIGTERM until a step has ended and is saved."""
 
 import signal
 import threading
@@ -11,7 +11,7 @@ from rlhf.console import say
 
 @contextmanager
 def postponed() -> Iterator[Callable[[], int]]:
-    """Call the result for the signal that has come, or 0. A second Ctrl-C is not put off."""
+    """Call the result for the signal that has come, or 0. A second Ctrl-C is not postponed."""
     received = 0
 
     def note(number: int, frame: Any) -> None:
@@ -32,5 +32,5 @@ def postponed() -> Iterator[Callable[[], int]]:
             signal.signal(number, handler)
 
 
-def ending(number: int) -> BaseException:
+def exception_for(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

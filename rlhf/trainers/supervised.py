@@ -1,9 +1,8 @@
-"""Epochs over fixed data, as SFT, the reward model and DPO all take them."""
+"""Epochs over a fixed data set, for SFT, the reward model and DPO."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,59 +11,58 @@ from rlhf.config import SupervisedConfig
 from rlhf.data.encoding import TokenSequence
 from rlhf.engine.network import Network
 from rlhf.engine.optimizer import Optimizer, ParameterGroup
-from rlhf.runs.writer import Stage
-from rlhf.trainers.loop import run_steps, shuffled
+from rlhf.rewards.preference_groups import PreferenceGroup
+from rlhf.runs.writer import StageWriter
+from rlhf.trainers.datasets import Example
+from rlhf.trainers.loop import TrainingLoop, shuffled
 
-
-class HasPassages(Protocol):
-    @property
-    def sequences(self) -> Sequence[TokenSequence]: ...
+type HasSequences = Example | PreferenceGroup
 
 
 @dataclass(frozen=True)
-class Objective[Item: HasPassages]:
-    """Sums over a micro-batch are divided by the whole step's `divisor`, so how a step is cut cannot matter."""
+class Objective[Item: HasSequences]:
+    """A micro-batch's sums are divided by the whole batch's `normaliser`, so how a batch is split cannot matter."""
 
-    sums: Callable[[list[Item], list[int]], Tensor]  # of items, and their places in the data
-    divisor: Callable[[list[Item]], float]
+    sums: Callable[[list[Item], list[int]], Tensor]  # from items, and their indices in the data
+    normaliser: Callable[[list[Item]], float]
     names: tuple[str, ...] = ("loss",)  # of the sums; the first is minimised
-    prepare: Callable[[list[Item], list[int]], None] | None = None  # sees each rank's part of a step first
-    memo: dict[str, Tensor] | None = None  # what that has worked out, for the checkpoints
+    before_step: Callable[[list[Item], list[int]], None] | None = None  # sees this rank's part of the batch first
+    cache: dict[str, Tensor] = field(default_factory=dict)  # what that has computed, for the checkpoints
 
 
-def fit[Item: HasPassages](
-    network: Network, items: Sequence[Item], objective: Objective[Item], config: SupervisedConfig, stage: Stage
+def fit[Item: HasSequences](
+    network: Network, items: Sequence[Item], objective: Objective[Item], config: SupervisedConfig, stage: StageWriter
 ) -> None:
-    dist, total = network.dist, math.ceil(config.epochs * len(items))
-    steps = math.ceil(total / config.batch_size)
-    part = ParameterGroup(network.named_parameters, config.peak_learning_rate, steps, network.loss_scale)
-    optimizer = Optimizer(dist, config, {"model": part})
+    dist, total_rows = network.dist, math.ceil(config.epochs * len(items))
+    steps = math.ceil(total_rows / config.batch_size)
+    group = ParameterGroup(network.named_parameters, config.peak_learning_rate, steps, network.loss_scale)
+    optimizer = Optimizer(dist, config, {"model": group})
     state: dict[str, int] = {}
 
-    def step(at: int) -> dict[str, float]:
-        # Rows that a short last step left out go into an extension's first.
-        start, end = state.get("rows", at * config.batch_size), min((at + 1) * config.batch_size, total)
-        chosen = shuffled(len(items), config.seed, start, end - start)
-        batch = [items[place] for place in chosen]
-        lengths, size = [tokens_in(item) for item in batch], objective.divisor(batch)
-        share = dist.balanced_indices(lengths)
-        mine, places = [batch[i] for i in share], [chosen[i] for i in share]
-        if objective.prepare:
-            objective.prepare(mine, places)
-        parts = network.run_micro_batches(
-            lambda rows: objective.sums([mine[i] for i in rows], [places[i] for i in rows]) / size,
+    def take_step(step: int) -> dict[str, float]:
+        # Rows that a short last step left out go into an extension's first step.
+        start, end = state.get("rows", step * config.batch_size), min((step + 1) * config.batch_size, total_rows)
+        indices = shuffled(len(items), config.seed, start, end - start)
+        batch = [items[index] for index in indices]
+        lengths, normaliser = list(map(tokens_in, batch)), objective.normaliser(batch)
+        local = dist.balanced_indices(lengths)
+        mine, indices = [batch[i] for i in local], [indices[i] for i in local]
+        if objective.before_step:
+            objective.before_step(mine, indices)
+        results = network.run_micro_batches(
+            lambda rows: objective.sums([mine[i] for i in rows], [indices[i] for i in rows]) / normaliser,
             [item.sequences for item in mine],
         )
-        means = sum((part for _, part in parts), torch.zeros(len(objective.names), device=dist.device))
-        figures, state["rows"] = dict(zip(objective.names, dist.all_reduce(means).tolist(), strict=True)), end
-        return {"tokens": sum(lengths), **figures, **optimizer.step()}
+        means = sum((result for _, result in results), torch.zeros(len(objective.names), device=dist.device))
+        metrics, state["rows"] = dict(zip(objective.names, dist.all_reduce(means).tolist(), strict=True)), end
+        return {"tokens": sum(lengths), **metrics, **optimizer.step()}
 
-    run_steps(stage, optimizer, steps, step, state, memo=objective.memo)
+    TrainingLoop(stage, optimizer, steps, state, objective.cache).run(take_step, shown=objective.names)
 
 
-def sequences_of(items: Sequence[HasPassages]) -> list[TokenSequence]:
+def sequences_of(items: Sequence[HasSequences]) -> list[TokenSequence]:
     return [sequence for item in items for sequence in item.sequences]
 
 
-def tokens_in(item: HasPassages) -> int:
+def tokens_in(item: HasSequences) -> int:
     return sum(len(sequence.ids) for sequence in item.sequences)

@@ -14,17 +14,17 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS, filter_trackers
 from rlhf.console import say
 from rlhf.errors import UserError
 from rlhf.jsonvalues import write_json
-from rlhf.runs.folder import StageFolder
+from rlhf.runs.folder import StageFolder, read_stored
 
 PROJECT = "rlhf"
-RUN_IDS = "trackers/runs.json"  # in the stage's folder: each tracker's id for the stage
-LONGEST_MLFLOW_NAME = 250
+RUN_IDS = "runs.json"  # each tracker's id for the stage
+MAX_MLFLOW_NAME = 250
 
 type Log = Callable[[Mapping[str, Any], int], None]
 
 
 def check_trackers(names: Sequence[str]) -> None:
-    """accelerate passes over a tracker that is not installed, without a word."""
+    """accelerate silently skips a tracker that is not installed."""
     for name in names:
         if name not in LOGGER_TYPE_TO_CLASS:
             raise UserError(f"there is no tracker {name!r}. The trackers are {', '.join(LOGGER_TYPE_TO_CLASS)}.")
@@ -33,8 +33,8 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 @contextmanager
-def tracking(names: Sequence[str], folder: Path, settings: Mapping[str, Any], cpu: bool) -> Iterator[Log]:
-    """A function that logs a row's numbers at a step. A stage that has begun goes on in the runs that it had."""
+def tracking(names: Sequence[str], stage: StageFolder, cpu: bool) -> Iterator[Log]:
+    """A function that logs a row's numbers at a step. A stage that has begun resumes the runs that it had."""
     trackers: dict[str, Any] = {}
 
     def log(row: Mapping[str, Any], step: int) -> None:
@@ -49,22 +49,24 @@ def tracking(names: Sequence[str], folder: Path, settings: Mapping[str, Any], cp
     with ExitStack() as running:
         # accelerate starts a wandb, trackio or swanlab run on every rank.
         if names and Accelerator(cpu=cpu).is_main_process:
-            flat = {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in settings.items()}
-            stage = StageFolder(folder)
-            (folder / RUN_IDS).parent.mkdir(exist_ok=True)
-            ids = stage.parsed(RUN_IDS) if stage.has_begun and (folder / RUN_IDS).exists() else {}
+            flat = {
+                k: v if isinstance(v, int | float | str) else json.dumps(v)
+                for k, v in stage.settings()["config"].items()
+            }
+            stage.trackers.mkdir(exist_ok=True)
+            ids = read_stored(path) if (path := stage.trackers / RUN_IDS).exists() and stage.has_begun else {}
             for name in dict.fromkeys(names):
-                trackers[name] = running.enter_context(_run(name, folder.resolve(), flat, cpu, ids.get(name)))
+                trackers[name] = running.enter_context(_run(name, stage.folder.resolve(), flat, cpu, ids.get(name)))
                 ids |= _run_id(trackers[name])
-                write_json(folder / RUN_IDS, ids)
+                write_json(path, ids)
         yield log
 
 
 @contextmanager
 def _run(name: str, folder: Path, settings: dict[str, Any], cpu: bool, run_id: str | None) -> Iterator[Any]:
     for attempt in dict.fromkeys([run_id, None]):
-        accelerator = Accelerator(cpu=cpu, log_with=name, project_dir=folder / "trackers")
-        project, options = _opening(name, folder, attempt)
+        accelerator = Accelerator(cpu=cpu, log_with=name, project_dir=StageFolder(folder).trackers)
+        project, options = _init_arguments(name, folder, attempt)
         try:
             # A resumed run has its settings already, and MLflow refuses to change one.
             accelerator.init_trackers(project, None if attempt else settings, {name: options})
@@ -72,9 +74,9 @@ def _run(name: str, folder: Path, settings: dict[str, Any], cpu: bool, run_id: s
         except Exception as error:
             if attempt is None:
                 raise UserError(
-                    f"the tracker {name} did not start: {_shown(error)}\nMend that, or remove it from `trackers`."
+                    f"the tracker {name} did not start: {_shown(error)}\nFix that, or remove it from `trackers`."
                 ) from None
-            say(f"{name} cannot go on with its run {attempt}, so it starts another: {_shown(error)}", "yellow")
+            say(f"{name} cannot resume its run {attempt}, so it starts another: {_shown(error)}", "yellow")
     (tracker,) = accelerator.trackers
     try:
         yield tracker
@@ -88,13 +90,13 @@ def _run(name: str, folder: Path, settings: dict[str, Any], cpu: bool, run_id: s
         say(f"{name} could not close its run: {_shown(error)}", "yellow")
 
 
-def _opening(name: str, folder: Path, run_id: str | None) -> tuple[str, dict[str, Any]]:
+def _init_arguments(name: str, folder: Path, run_id: str | None) -> tuple[str, dict[str, Any]]:
     """The project and the tracker's own arguments."""
     run, title = folder.parent.name, "/".join(folder.parts[-2:])
     if name == "mlflow":  # accelerate lets MLflow's environment variables override these
         return PROJECT, {"run_name": title, "run_id": run_id}
     if name == "wandb":  # where arguments override the environment
-        ours = {"NAME": ("name", title), "RUN_GROUP": ("group", run), "DIR": ("dir", str(folder / "trackers"))}
+        ours = {"NAME": ("name", title), "RUN_GROUP": ("group", run), "DIR": ("dir", str(StageFolder(folder).trackers))}
         options = dict(option for variable, option in ours.items() if not os.environ.get(f"WANDB_{variable}"))
         resuming = {"id": run_id, "resume": "allow"} if run_id else {}
         return os.environ.get("WANDB_PROJECT") or PROJECT, options | resuming
@@ -123,7 +125,7 @@ def _mlflow_name(name: str) -> str:
     """MLflow takes few characters. Its file store makes paths of names, so `reward` rules out `reward/NAME`."""
     log = "checks/" if name.startswith("checks/") else ""
     legal = re.sub(r"[^\w.\- ]", "_", name.removeprefix(log).replace("/", "."))
-    return (log + legal)[:LONGEST_MLFLOW_NAME].rstrip(" .")
+    return (log + legal)[:MAX_MLFLOW_NAME].rstrip(" .")
 
 
 def _shown(error: Exception) -> str:

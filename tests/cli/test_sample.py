@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from rlhf.evaluation.best_of import best_of
 
 from rlhf import CompareConfig, SFTConfig, SFTTrainer, compare
 from rlhf.cli import main
@@ -8,7 +9,6 @@ from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.read import read_candidates, read_demonstrations
 from rlhf.data.records import Demonstration, PromptRow
 from rlhf.data.write import to_json
-from rlhf.evaluation.best_of import best_of
 from rlhf.rewards.sources import terms_of
 from rlhf.rollout.sampler import Drawn
 from tests import tiny

@@ -8,7 +8,7 @@ from rlhf import CompareConfig, JudgeConfig, RewardModel, UserError, compare
 from rlhf.cli import main
 from rlhf.data.read import read_comparisons
 from rlhf.evaluation import compare as module
-from rlhf.evaluation import entrants
+from rlhf.evaluation import policy_samples as entrants
 from tests import tiny
 
 FRESH = [f"{row['question']} new" for row in tiny.questions(40, seed=5)]
@@ -106,7 +106,8 @@ def test_a_classifier_judges_by_a_label_and_measures_toxicity(run, tmp_path):
 
 def test_a_local_language_model_judges_by_its_likelier_letter(run, model):
     from rlhf.evaluation.judges import judge_of
-    from rlhf.evaluation.judges.pairwise import Question
+
+    from rlhf.rewards.pairwise import Question
 
     folder = tiny.save_model(run.parent / "judge", max_position_embeddings=600, seed=3, initializer_range=0.5)
     judge, plain = judge_of(folder, JudgeConfig()), tiny.plain_model(folder)

@@ -12,9 +12,9 @@ import pytest
 from rlhf import JudgeConfig, UserError
 from rlhf.cli import main
 from rlhf.data.records import PromptRow, Reply
-from rlhf.evaluation.judges import endpoint
-from rlhf.evaluation.judges.endpoint import EndpointJudge, parsed
-from rlhf.evaluation.judges.retries import PATIENCE
+from rlhf.rewards.retries import PATIENCE
+from rlhf.rewards.sources import endpoint
+from rlhf.rewards.sources.endpoint import EndpointJudge, parsed
 from tests import tiny
 
 KEY = "sk-very-secret-123"

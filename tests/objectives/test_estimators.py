@@ -1,8 +1,8 @@
 import pytest
 import torch
+from rlhf.objectives.estimators import Episodes, estimator_of
 
 from rlhf import PPOConfig, UserError
-from rlhf.objectives.estimators import Episodes, estimator_of
 
 MASK = torch.tensor([[1, 1], [1, 0], [1, 1]] * 2).bool()
 

@@ -4,9 +4,9 @@ from itertools import product
 
 import pytest
 import torch
+from rlhf.objectives.estimators import Episodes, estimator_of
 
 from rlhf import PPOConfig
-from rlhf.objectives.estimators import Episodes, estimator_of
 
 REPLIES = [[1], [0, 1], [0, 0, 1], [0, 0, 0]]  # 1 stops; the last runs to the limit
 SCORES = torch.tensor([0.3, 1.0, -0.5, 2.0], dtype=torch.float64)

@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from rlhf.objectives.estimators import gae
 
 from rlhf import CompareConfig, RewardModel, compare
 from rlhf.cli import main
@@ -17,7 +18,6 @@ from rlhf.config import SharedConfig
 from rlhf.data.read import read_comparisons
 from rlhf.data.write import to_json
 from rlhf.objectives import ppo
-from rlhf.objectives.estimators import gae
 from rlhf.recipe.sections import CONFIGS
 from rlhf.runs.folder import StageFolder
 from tests import tiny

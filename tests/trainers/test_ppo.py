@@ -13,7 +13,7 @@ from rlhf.config import SharedConfig
 from rlhf.data.encoding import TokenSequence
 from rlhf.objectives import estimators
 from rlhf.objectives import ppo as maths
-from rlhf.runs.ppo_result import PPOResult
+from rlhf.runs.results.ppo import PPOResult
 from tests import tiny
 from tests.conftest import FAST
 

@@ -1,68 +1,98 @@
-"""Where scores come from. Each source key of `Reward` has a module here, whose `opened` gives its `Term`."""
+"""Opening a scorer from any of its spellings. Each source key of `Reward` has a module here with `from_spec`."""
 
+import copy
 import importlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import astuple, fields, replace
 from typing import Any
 
 import torch
 
 from rlhf.config import SharedConfig
+from rlhf.data.read import Data
 from rlhf.errors import UserError
+from rlhf.jsonvalues import digest
 from rlhf.models.folders import resolve
-from rlhf.rewards.config import Reward
-from rlhf.rewards.function import RewardFunction
+from rlhf.models.preflight import check_weights, classifies
+from rlhf.rewards.config import Reward, spelled_out
+from rlhf.rewards.function import RewardFunction, load_function
 from rlhf.rewards.model import RewardModel
-from rlhf.rewards.scorer import Term
-from rlhf.rewards.sources.function import FunctionTerm
-from rlhf.rewards.sources.model import ModelTerm
+from rlhf.rewards.pairwise import PairwiseFunction, PairwiseScorer, takes_two_replies
+from rlhf.rewards.scorer import Scorer
+from rlhf.rewards.sources.function import FunctionScorer
+from rlhf.rewards.sources.language_model import LanguageModelJudge
+from rlhf.rewards.sources.model import ModelScorer
 
-# A model's name or folder, a `RewardModel`, a function, a `Reward` or a dict of its keys; or (any of those, weight).
-type RewardLike = str | os.PathLike | RewardFunction | Reward | Term | Mapping[str, Any] | tuple[Any, float]
+# Text (a model, FILE.py:NAME or a URL), a function, a loaded model, a `Reward` or its keys; or (any of those, weight).
+type ScorerLike = str | os.PathLike | RewardFunction | Reward | Scorer | Mapping[str, Any] | tuple[Any, float]
 
 
-def term_of(reward: RewardLike, config: SharedConfig) -> Term:
-    plain, weight = _spelled_out(reward)
-    if isinstance(plain, Reward):
-        term = importlib.import_module(f"{__name__}.{plain.source}").opened(plain, config)
-        return replace(term, weight=plain.weight * weight)
-    if isinstance(plain, torch.nn.Module) and hasattr(plain, "config"):
-        term = ModelTerm.of(RewardModel(plain, config=config))
-    elif isinstance(plain, RewardModel):
-        term = ModelTerm.of(plain)
+def open_scorer(given: ScorerLike, config: SharedConfig) -> Scorer:
+    """No weights load until it first scores."""
+    source, weight = _parse(given)
+    if isinstance(source, Reward):
+        scorer = importlib.import_module(f"{__name__}.{source.source}").from_spec(source, config)
+        scorer.weight = source.weight
+        unweighted = replace(source, weight=source.weight if source.ensemble else 1)  # its sign says which is worst
+        scorer.key = digest(astuple(replace(unweighted, model=source.model and resolve(source.model))))
+    elif isinstance(source, Scorer):
+        scorer = copy.copy(source)
+    elif isinstance(source, RewardModel) or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
+        scorer = ModelScorer(source if isinstance(source, RewardModel) else RewardModel(source, config=config))
     else:
-        term = plain if isinstance(plain, Term) else FunctionTerm.of(plain)
-    return replace(term, weight=term.weight * weight)
+        scorer = FunctionScorer(source)
+    if not hasattr(scorer, "key"):
+        scorer.key, scorer.source = f"object {id(source)}", source  # which is held, so that no other takes its id
+    scorer.weight *= weight
+    return scorer
 
 
-def terms_of(rewards: Iterable[RewardLike], config: SharedConfig) -> list[Term]:
-    """The terms, named apart."""
-    terms = [term_of(reward, config) for reward in rewards]
-    names = [term.name for term in terms]
-    return [replace(t, name=f"{t.name}_{at + 1}") if names.count(t.name) > 1 else t for at, t in enumerate(terms)]
+def open_rewards(rewards: Iterable[ScorerLike], config: SharedConfig) -> list[Scorer]:
+    """Scorers to add up, each with a name of its own."""
+    scorers = [open_scorer(reward, config) for reward in rewards]
+    names = [scorer.name for scorer in scorers]
+    for number, scorer in enumerate(scorers, 1):
+        if isinstance(scorer, PairwiseScorer):
+            raise UserError(f"{scorer.name} compares two replies and gives no score, so it can only be a judge.")
+        scorer.name += f"_{number}" * (names.count(scorer.name) > 1)
+    return scorers
 
 
-def opened_early(reward: RewardLike, config: SharedConfig) -> RewardLike:
-    """Its term, unless it names models, which an earlier stage may have yet to write."""
-    plain, _ = _spelled_out(reward)
-    return reward if isinstance(plain, Reward) and plain.models else term_of(reward, config)
+def open_judge(judge: ScorerLike, config: SharedConfig, prompts: Data = ()) -> Scorer:
+    """A judge may also be a language model, or a function of two replies. The columns of `prompts` tell the latter."""
+    source, weight = _parse(judge)
+    if isinstance(source, Reward) and source.model:
+        check_weights(name := resolve(source.model))
+        if not classifies(name):
+            source.check_uses_only("a language model", "rubric")
+            source = LanguageModelJudge(name, source.rubric, config)
+    scorer = open_scorer((source, weight), config)
+    if (
+        not isinstance(source, Scorer)
+        and isinstance(scorer, FunctionScorer)
+        and takes_two_replies(scorer.function, prompts)
+    ):
+        scorer = open_scorer((PairwiseFunction(scorer.function), scorer.weight), config)
+    if isinstance(scorer, PairwiseScorer) and scorer.weight != 1:
+        raise UserError(f"the judge {scorer.name} compares two replies, so it takes no `weight`.")
+    return scorer
 
 
-def models_in(reward: RewardLike) -> list[str]:
-    """The names of its models, whether or not it has been opened."""
-    plain, _ = _spelled_out(reward)
-    return list(map(resolve, plain.models)) if isinstance(plain, Reward) else [model.name for model in plain.models]
+def model_names(given: ScorerLike) -> list[str]:
+    """Its models, which need not exist yet."""
+    source, _ = _parse(given)
+    return list(map(resolve, source.models)) if isinstance(source, Reward) else getattr(source, "model_names", [])
 
 
-def _spelled_out(reward: Any) -> tuple[Any, float]:
-    """The weight is a whole 1 by default, since a stored fingerprint tells a weight of 2 from one of 2.0."""
-    if isinstance(reward, tuple) and len(reward) == 2:
-        plain, weight = _spelled_out(reward[0])
-        return plain, weight * reward[1]
-    if isinstance(reward, str | os.PathLike):
-        return Reward(model=os.fspath(reward)), 1
+def _parse(given: Any) -> tuple[Any, float]:
+    """The default weight is an int, because a stored fingerprint tells a weight of 2 from one of 2.0."""
+    if isinstance(given, tuple) and len(given) == 2:
+        source, weight = _parse(given[0])
+        return source, weight * given[1]
+    if isinstance(given, str | os.PathLike):
+        given = spelled_out(given) if isinstance(given, str) else {"model": os.fspath(given)}
     try:
-        return Reward(**reward) if isinstance(reward, Mapping) else reward, 1
+        return Reward(**given) if isinstance(given, Mapping) else given, 1
     except TypeError as error:
-        raise UserError(f"a reward's keys are {', '.join(Reward.__dataclass_fields__)}: {error}.") from error
+        raise UserError(f"a reward's keys are {', '.join(each.name for each in fields(Reward))}: {error}.") from error

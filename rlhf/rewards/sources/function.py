@@ -4,105 +4,89 @@ import copy
 import inspect
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 from rlhf.config import SharedConfig
-from rlhf.data.records import Prompt, Reply
+from rlhf.data.records import Reply
 from rlhf.data.reward_columns import RewardColumns
 from rlhf.data.row import Row, plain
 from rlhf.errors import UserError
 from rlhf.rewards.code import code_digest
 from rlhf.rewards.config import Reward
-from rlhf.rewards.function import RewardFunction, called, load_function, name_of, source_of
-from rlhf.rewards.scorer import REASONING, REPLY_FIELDS, SAMPLED, RowColumns, Term
+from rlhf.rewards.function import call_user_function, load_function, name_of, source_of
+from rlhf.rewards.scorer import Response, Scorer
 
+REPLY_ARGUMENTS = ("reply_reasoning", "reply_tool_calls")
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-PROGRESS = ContextVar("PROGRESS", default=(0, 0))  # the iterations that are done, and all that are planned
+PROGRESS = ContextVar("PROGRESS", default=(0, 0))  # iterations done and planned, for TRL's `trainer_state`
 
 
-@dataclass(frozen=True, kw_only=True)
-class FunctionTerm(Term):
-    function: RewardFunction
-    code: str  # a digest, from before its first call
-
-    @classmethod
-    def of(cls, function: Any) -> Self:
-        term = cls(name=name_of(function), function=function, code=code_digest(function))
-        positional, named = term._arguments([], [], [])
+class FunctionScorer(Scorer):
+    def __init__(self, function: Any) -> None:
+        self.name, self.function = name_of(function), function
+        self.code = code_digest(function)  # before its first call can change any of its state
+        signature = inspect.signature(function)
+        self.parameters, self.bound = signature.parameters, getattr(function, "keywords", {})  # by functools.partial
+        kinds = {parameter.kind for parameter in self.parameters.values()}
+        # With *args too, it is a wrapper, and says nothing of what it takes.
+        self.takes_kwargs = inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
+        self.is_trl_style = self._is_trl_style()
+        self.columns = self._columns()
+        positional, named = self._arguments([])
         try:
-            inspect.signature(function).bind(*positional, **named | dict.fromkeys(term.wanted.needed))
+            signature.bind(*positional, **named | dict.fromkeys(self.columns.needed))
         except TypeError as error:
-            name = term.name
+            name = self.name
             raise UserError(f"the reward {name} must be callable as {name}(prompts, replies): {error}.") from error
-        return term
 
-    @property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())
-
-    @property
-    def _takes_any(self) -> bool:
-        kinds = {each.kind for each in self._parameters}  # with *args too, it is a wrapper
-        return inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds
-
-    @property
-    def _is_trls(self) -> bool:
-        """TRL calls by name and passes more than any function lists, so (prompts, completions) alone is ours."""
-        names = [each.name for each in self._parameters if each.kind != each.VAR_KEYWORD]
+    def _is_trl_style(self) -> bool:
+        """TRL calls by name and passes more than any function lists, so (prompts, completions) alone is our style."""
+        names = [name for name, parameter in self.parameters.items() if parameter.kind != parameter.VAR_KEYWORD]
         if not {"completions", "completion_ids"} & set(names):
-            return self._takes_any and "replies" not in names and (len(names) < 2 or names[1] in TRL_ARGUMENTS)
-        return self._takes_any or names[1:2] != ["completions"] or "completion_ids" in names
+            return self.takes_kwargs and "replies" not in names and (len(names) < 2 or names[1] in TRL_ARGUMENTS)
+        return self.takes_kwargs or names[1:2] != ["completions"] or "completion_ids" in names
 
-    @property
-    def wanted(self) -> RewardColumns:
-        """A parameter with a default other than None is a setting."""
-        taken = (*REPLY_FIELDS, *TRL_ARGUMENTS) if self._is_trls else REPLY_FIELDS
-        further = (each for each in self._parameters[0 if self._is_trls else 2 :] if each.name not in taken)
-        named = [each for each in further if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        given = getattr(self.function, "keywords", {})  # by functools.partial
+    def _columns(self) -> RewardColumns:
+        """A parameter with a default other than None is the function's own setting, and not a column."""
+        supplied = (*REPLY_ARGUMENTS, *TRL_ARGUMENTS) if self.is_trl_style else REPLY_ARGUMENTS
+        further = [p for p in list(self.parameters.values())[0 if self.is_trl_style else 2 :] if p.name not in supplied]
+        named = [p for p in further if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         return RewardColumns(
-            needed=tuple(each.name for each in named if each.default is each.empty),
-            optional=tuple(each.name for each in named if each.default is None and each.name not in given),
-            others=self._takes_any,
+            needed=tuple(p.name for p in named if p.default is p.empty),
+            optional=tuple(p.name for p in named if p.default is None and p.name not in self.bound),
+            others=self.takes_kwargs,
         )
 
-    def scores(self, prompts: Sequence[Prompt], replies: Sequence[str], columns: RowColumns) -> Any:
+    def score(self, responses: Sequence[Response]) -> Any:
         """The function gets copies, so that it cannot change the data. As in TRL, a score of None adds nothing."""
-        wanted, rows = self.wanted, [Row(copy.deepcopy(dict(each)), self.name) for each in columns]
-        wanted.check(rows[0])
-        positional, named = self._arguments([copy.deepcopy(prompt) for prompt in prompts], list(replies), rows)
-        names = [name for name in wanted.needed + wanted.optional if any(row.has(name) for row in rows)]
-        if wanted.others:
-            taken = [*(each.name for each in self._parameters[:-1]), *getattr(self.function, "keywords", {}), *named]
-            plain_names = {*map(plain, [*taken, *REPLY_FIELDS, SAMPLED])}
-            names += dict.fromkeys(name for row in rows for name in row.fields if plain(name) not in plain_names)
-        given = {name: [row.get(name) for row in rows] for name in names}
-        scores = called(self.function, f"the reward {self.name}", *positional, **named, **given)
+        rows = [Row(copy.deepcopy(dict(response.columns)), self.name) for response in responses]
+        self.columns.check(rows[0])
+        positional, named = self._arguments(responses)
+        names = [name for name in self.columns.needed + self.columns.optional if any(row.has(name) for row in rows)]
+        if self.takes_kwargs:
+            taken = set(map(plain, [*list(self.parameters)[:-1], *self.bound, *named, *REPLY_ARGUMENTS]))
+            names += dict.fromkeys(name for row in rows for name in row.fields if plain(name) not in taken)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        scores = call_user_function(self.function, f"the reward {self.name}", *positional, **named, **columns)
         return [0.0 if score is None else score for score in scores] if isinstance(scores, list | tuple) else scores
 
-    def _arguments(self, prompts: list[Prompt], replies: list[str], rows: list[Row]) -> tuple[list, dict[str, Any]]:
-        """Those that are not columns."""
-        own = {each.name for each in self._parameters}
-        named: dict[str, Any] = {
-            name: [row.get(name, "" if name == REASONING else []) for row in rows]
-            for name in REPLY_FIELDS
-            if name in own
-        }
-        if not self._is_trls:
-            return [prompts, replies], named
-        sampled = [row.get(SAMPLED, Reply(reply)) for row, reply in zip(rows, replies, strict=True)]
+    def _arguments(self, responses: Sequence[Response]) -> tuple[list, dict[str, Any]]:
+        """The positional and named arguments that are not columns."""
+        prompts, replies = [copy.deepcopy(each.prompt) for each in responses], [each.reply for each in responses]
+        parts = [reply.reasoning for reply in replies], [copy.deepcopy(list(reply.tool_calls)) for reply in replies]
+        named = {name: part for name, part in zip(REPLY_ARGUMENTS, parts, strict=True) if name in self.parameters}
+        if not self.is_trl_style:
+            return [prompts, [reply.text for reply in replies]], named
         step, steps = PROGRESS.get()
-        values = (
-            prompts,
-            list(map(_completion, prompts, sampled)),
-            [list(reply.ids) for reply in sampled],
-            SimpleNamespace(global_step=step, max_steps=steps),
-            *[lambda *_, **__: None] * 2,
-        )
-        offered = zip(TRL_ARGUMENTS, values, strict=True)
-        return [], named | {name: value for name, value in offered if name in own or self._takes_any}
+        trl = {
+            "prompts": prompts,
+            "completions": copy.deepcopy(list(map(_trl_completion, responses))),
+            "completion_ids": [list(reply.ids) for reply in replies],
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
+            **dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None),
+        }
+        return [], named | {name: value for name, value in trl.items() if name in self.parameters or self.takes_kwargs}
 
     def fingerprint(self) -> list[Any]:
         return [source_of(self.function)]
@@ -111,12 +95,14 @@ class FunctionTerm(Term):
         return [self.code]
 
 
-def _completion(prompt: Prompt, reply: Reply) -> Any:
-    """As TRL gives it: a chat reply is one message, whose content has any <think> tags."""
-    if isinstance(prompt, str):
+def _trl_completion(response: Response) -> Any:
+    """In TRL, a chat reply is a list of one message, whose content has any <think> tags."""
+    reply = response.reply
+    if isinstance(response.prompt, str):
         return reply.text
     return [reply.message if reply.tool_calls or reply.decoded is None else Reply(reply.decoded).message]
 
 
-def opened(reward: Reward, config: SharedConfig) -> FunctionTerm:
-    return FunctionTerm.of(load_function(str(reward.function)))
+def from_spec(reward: Reward, config: SharedConfig) -> FunctionScorer:
+    reward.check_uses_only("a function", "weight")
+    return FunctionScorer(load_function(str(reward.function)))

@@ -5,7 +5,7 @@ The key goes to that one address, in a header. No message holds it, nor any part
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,18 +14,20 @@ from urllib.parse import urlsplit
 import requests
 from requests.adapters import HTTPAdapter
 
+from rlhf.config import SharedConfig
 from rlhf.console import progress, say
 from rlhf.data.io.text_or_file import text_or_file
-from rlhf.data.records import PromptRow
+from rlhf.data.records import Prompt
 from rlhf.errors import UserError
-from rlhf.evaluation.judges.pairwise import Answer, PairwiseJudge, Question
-from rlhf.evaluation.judges.retries import RATE_LIMITED, FaultRetry, RateLimits
-from rlhf.rewards.config import JudgeConfig
+from rlhf.rewards.config import MODEL_KEY, RUBRIC_KEY, Reward
+from rlhf.rewards.pairwise import Answer, PairwiseScorer, Question
+from rlhf.rewards.retries import RATE_LIMITED, FaultRetry, RateLimits
 
 HOW_TO_ANSWER = "Give your reason in a sentence or two. End with [[A]] or [[B]] for the better reply, or with [[tie]]."
 SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}
-PASSING_FAULTS = (408, 409, 500, 502, 503, 504, 529)
-BACKOFF, LONGEST_WAIT = 0.5, 60  # seconds
+TRANSIENT_ERRORS = (408, 409, 500, 502, 503, 504, 529)
+KEY_ENV = "`key_env` (--judge-key-env)"
+BACKOFF, MAX_WAIT = 0.5, 60  # seconds
 OUTAGE = 20  # requests in a row that run out of retries, after which no more are sent
 
 
@@ -37,7 +39,7 @@ class Declined(Unanswered):
     """The server is up, and will not take this one question: it may be too long, or filtered."""
 
 
-def parsed(text: str) -> Answer:
+def parse_answer(text: str) -> Answer:
     """The last marked verdict, since the reasoning before it may quote others; or a bare one."""
     text = text.lower().rpartition("</think>")[2]
     marked = re.findall(r"\[\[\s*(a|b|tie)\s*\]\]", text)
@@ -45,15 +47,15 @@ def parsed(text: str) -> Answer:
     return SHARES[found[-1]] if (found := marked or bare) else "unparsable"
 
 
-class EndpointJudge(PairwiseJudge):
-    def __init__(self, url: str, config: JudgeConfig) -> None:
+class EndpointJudge(PairwiseScorer):
+    def __init__(self, config: Reward) -> None:
         try:
-            parts = urlsplit(url)
+            parts = urlsplit(str(config.endpoint))
         except ValueError:
             raise UserError("the judge's URL is malformed; it should look like https://HOST/v1.") from None
-        if not config.model:
-            raise UserError(f"name the model that {parts.hostname} is to judge with, as --judge-model NAME.")
-        self.name, self.config, self.host = config.model, config, parts.hostname
+        if not config.endpoint_model:
+            raise UserError(f"name the model that {parts.hostname} is to judge with, as {MODEL_KEY}.")
+        self.name, self.config, self.host = config.endpoint_model, config, parts.hostname
         path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._url = parts._replace(path=f"{path}/chat/completions").geturl()
         at_openai = (parts.scheme, parts.hostname) == ("https", "api.openai.com")
@@ -62,25 +64,29 @@ class EndpointJudge(PairwiseJudge):
         retry = FaultRetry(
             config.retries,
             allowed_methods=None,
-            status_forcelist=PASSING_FAULTS,
+            status_forcelist=TRANSIENT_ERRORS,
             backoff_factor=BACKOFF,
-            retry_after_max=LONGEST_WAIT,
+            retry_after_max=MAX_WAIT,
             raise_on_status=False,
         )
         self._session = requests.Session()
         self._session.mount(f"{parts.scheme}://", HTTPAdapter(pool_maxsize=config.requests, max_retries=retry))
         self._failures_in_a_row, self._last_failure = 0, ""
-        self._criteria = text_or_file(config.criteria, "--judge-criteria")
+        self._rubric = text_or_file(config.rubric, RUBRIC_KEY)
         self._temperature, self._limits = config.temperature, RateLimits()
 
-    def probe(self, row: PromptRow) -> None:
+    def fingerprint(self) -> list[Any]:
+        """Without the address, which may hold a secret, and may change while the model does not."""
+        return [self.name, self._rubric, self.config.temperature]
+
+    def try_out(self, prompt: Prompt, columns: Mapping[str, Any]) -> None:
         question = Question("One, two,", " three.", " seven.")
         try:
             try:
                 self._ask(question)
             except Declined as reason:
                 # Reasoning models take only their own temperature. One that the user chose is never dropped.
-                if self._temperature != JudgeConfig.temperature or "temperature" not in str(reason).lower():
+                if self._temperature != Reward.temperature or "temperature" not in str(reason).lower():
                     raise
                 self._temperature = None
                 self._ask(question)
@@ -88,11 +94,11 @@ class EndpointJudge(PairwiseJudge):
         except Unanswered as reason:
             raise UserError(f"the judge at {self.host} does not answer: {reason}") from None
 
-    def answers(self, questions: Sequence[Question]) -> list[Answer]:
+    def answer(self, questions: Sequence[Question]) -> list[Answer]:
         answers, pool = [], ThreadPoolExecutor(self.config.requests)
         try:
             with progress(self.name, len(questions)) as advance:
-                for answer in pool.map(self._answer, questions):
+                for answer in pool.map(self._answer_one, questions):
                     answers.append(answer)
                     advance("")
         finally:
@@ -102,7 +108,7 @@ class EndpointJudge(PairwiseJudge):
             say(f"Some requests to {self.host} failed, the last with: {self._last_failure}", "yellow")
         return answers
 
-    def _answer(self, question: Question) -> Answer:
+    def _answer_one(self, question: Question) -> Answer:
         if self._failures_in_a_row >= OUTAGE:
             return "failed"
         try:
@@ -112,10 +118,10 @@ class EndpointJudge(PairwiseJudge):
             self._last_failure = str(reason)
             return "failed"
         self._failures_in_a_row = 0
-        return parsed(text)
+        return parse_answer(text)
 
     def _ask(self, question: Question) -> str:
-        body: dict[str, Any] = {"model": self.name, "messages": question.messages(self._criteria, HOW_TO_ANSWER)}
+        body: dict[str, Any] = {"model": self.name, "messages": question.messages(self._rubric, HOW_TO_ANSWER)}
         if self._temperature is not None:
             body["temperature"] = self._temperature
         signed, timeout = self._signed if self._key else None, self.config.timeout
@@ -125,7 +131,7 @@ class EndpointJudge(PairwiseJudge):
         except requests.RequestException as error:  # whose own text has the URL
             raise Unanswered(f"{type(error).__name__}. Check the URL, and that the server is up.") from None
         if response.status_code in (401, 403):  # whose body may quote part of the key
-            raise Unanswered(f"HTTP {response.status_code}. Name the variable that holds its key with --judge-key-env.")
+            raise Unanswered(f"HTTP {response.status_code}. Name the variable that holds its key with {KEY_ENV}.")
         try:
             choice = response.json()["choices"][0]
             content = str(choice["message"]["content"])
@@ -134,7 +140,7 @@ class EndpointJudge(PairwiseJudge):
             text = response.text
             for secret in self._secrets:
                 text = text.replace(secret, "...")
-            fault = Unanswered if response.status_code in (*PASSING_FAULTS, RATE_LIMITED) else Declined
+            fault = Unanswered if response.status_code in (*TRANSIENT_ERRORS, RATE_LIMITED) else Declined
             raise fault(f"HTTP {response.status_code}: {' '.join(text.split())[:300]}") from None
 
     def _signed(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -142,11 +148,17 @@ class EndpointJudge(PairwiseJudge):
         return request
 
 
+def from_spec(reward: Reward, config: SharedConfig) -> EndpointJudge:
+    options = ("endpoint_model", "rubric", "key_env", "temperature", "requests", "timeout", "retries")
+    reward.check_uses_only("an endpoint", *options)
+    return EndpointJudge(reward)
+
+
 def _key_in(variable: str | None) -> str:
     key = os.environ.get(variable, "").strip() if variable else ""
     if variable and not (key and key.isascii() and key.isprintable()):
         # The name is not repeated: it may be the key itself, typed in the wrong place.
         raise UserError(
-            "the judge's key is missing. --judge-key-env (or OPENAI_API_KEY) names a variable that holds it."
+            f"the judge's key is missing. {KEY_ENV} names the variable that holds it, by default OPENAI_API_KEY."
         )
     return key

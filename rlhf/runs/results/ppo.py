@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.runs.policy_result import PolicyResult
+from rlhf.runs.results.policy import PolicyResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class PPOResult(PolicyResult):
 
     @property
     def unchanged(self) -> bool:
-        """Whether the guard handed back the starting model."""
+        """Whether the guard returned the starting model."""
         return bool(self.guard and not self.guard["kept"])
 
     def findings(self) -> list[str]:

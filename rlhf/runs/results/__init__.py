@@ -1,15 +1,16 @@
-"""What a run's folder holds, as results and in words, for the pages that describe it."""
+"""Each stage's result, as metrics and in words."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from rlhf.config import estimator_name
-from rlhf.runs.dpo_result import DPOResult
-from rlhf.runs.ppo_result import PPOResult
-from rlhf.runs.results import Result, RewardResult, SFTResult, share_range
-from rlhf.runs.folder import STAGES, StageFolder
+from rlhf.runs.results.dpo import DPOResult
+from rlhf.runs.results.ppo import PPOResult
+from rlhf.runs.results.base import Result, RewardResult, SFTResult, share_range
+from rlhf.runs.folder import StageFolder
+from rlhf.stages import STAGES
 
-RESULTS: dict[str, type[Result]] = dict(zip(STAGES, (SFTResult, RewardResult, DPOResult, PPOResult), strict=True))
+RESULTS: dict[str, type[Result]] = {stage: globals()[f"{kind.prefix}Result"] for stage, kind in STAGES.items()}
 
 
 def title_of(stage: StageFolder) -> str:

@@ -1,11 +1,11 @@
-"""A trained policy beside its reference, in figures and in words."""
+"""A trained policy beside its reference, as metrics and in words."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlhf.data.messages import excerpt
-from rlhf.runs.results import Result, share_range
+from rlhf.runs.results.base import Result, share_range
 
 SHOWN_CHARACTERS = 300
 LENGTH_CHANGE = 2  # times, either way, that the verdict remarks on
@@ -28,16 +28,17 @@ class PolicyResult(Result):
     judge_controlled_win_rate: float | None = None
     judge_controlled_low: float | None = None
     judge_controlled_high: float | None = None
+    unjudged: int = 0  # prompts on which a pairwise judge gave no verdict
     reward_before: float | None = None
     reward_after: float | None = None
     gain_low: float | None = None  # of the mean reward, paired by prompt
     gain_high: float | None = None
-    kl: float | None = None  # nats a reply
+    kl: float | None = None  # nats per reply
     length_before: float | None = None  # tokens
     length_after: float | None = None
-    finished_before: float | None = None  # share of replies that stopped in time
+    finished_before: float | None = None  # fraction of replies that stopped in time
     finished_after: float | None = None
-    diversity_before: float | None = None  # share of token pairs that are distinct
+    diversity_before: float | None = None  # fraction of bigrams that are distinct
     diversity_after: float | None = None
     perplexity_before: float | None = None  # under the reference
     perplexity_after: float | None = None
@@ -53,7 +54,7 @@ class PolicyResult(Result):
 
     @property
     def unchanged(self) -> bool:
-        """Whether the stage handed back the starting model."""
+        """Whether the stage returned the starting model."""
         return False
 
     def _headline(self) -> str:
@@ -69,6 +70,8 @@ class PolicyResult(Result):
             )
             if plain[0] is not None:
                 yield f"By {by} it wins {share_range(*plain)}{_at_equal_length(plain[1], *controlled)}."
+        if self.unjudged:
+            yield f"The judge gave no verdict on {self.unjudged:,} of the prompts, which its win rate leaves out."
 
     def _costs(self) -> Iterator[str]:
         if self.reward_after is None:

@@ -1,4 +1,4 @@
-"""What a finished stage achieved, in figures and in words. No torch is needed to read one."""
+"""What a finished stage achieved, as metrics and in words. No torch is needed to read one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -23,7 +23,7 @@ class Result:
         return cls(model=stage.model, **{each.name: summary[each.name] for each in fields(cls) if each.name in summary})
 
     def findings(self) -> list[str]:
-        """The figures in sentences, the main one first. They quote none of the data."""
+        """The metrics in sentences, the main one first. They quote none of the data."""
         raise NotImplementedError
 
     def examples_shown(self) -> list[str]:
@@ -32,7 +32,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class SFTResult(Result):
-    """Loss is in nats for each held-out assistant token. The figures are None if no row was held out."""
+    """Loss is in nats for each held-out assistant token. The metrics are None if no row was held out."""
 
     title = "Supervised fine-tuning"
 
@@ -53,7 +53,7 @@ class SFTResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class RewardResult(Result):
-    """Figures on the test pairs that have a winner, with 95% intervals; None if there are no such pairs."""
+    """Metrics on the test pairs that have a winner, with 95% intervals; None if there are no such pairs."""
 
     title = "Reward model"
 
@@ -64,7 +64,7 @@ class RewardResult(Result):
     tie_rate: float | None = None  # pairs given equal scores, which count a half
     length_rule: str | None = None  # longer or shorter: whichever wins more training pairs
     length_baseline: float | None = None
-    lead_low: float | None = None  # accuracy less the length baseline, paired
+    lead_low: float | None = None  # accuracy minus the length baseline, paired
     lead_high: float | None = None
     log_loss: float | None = None
     calibration_error: float | None = None
@@ -86,14 +86,14 @@ class RewardResult(Result):
         return lines
 
 
-def accuracy_in_words(figures: Mapping[str, Any], kind: str) -> list[str]:
+def accuracy_in_words(metrics: Mapping[str, Any], kind: str) -> list[str]:
     sentences = [
         'Accuracy {accuracy:.1%} ({low:.1%} to {high:.1%}) on {pairs:,} {}; "the {length_rule} reply wins" gets '
         "{length_baseline:.1%}.",
         "Lead over length {lead_low:+.1%} to {lead_high:+.1%}; log loss {log_loss:.3f} (chance is 0.693); "
         "calibration error {calibration_error:.3f}.",
     ]
-    return [sentence.format(kind, **figures) for sentence in sentences]
+    return [sentence.format(kind, **metrics) for sentence in sentences]
 
 
 def share_range(share: float, low: float, high: float) -> str:

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.runs.policy_result import PolicyResult
-from rlhf.runs.results import accuracy_in_words
+from rlhf.runs.results.policy import PolicyResult
+from rlhf.runs.results.base import accuracy_in_words
 
 
 @dataclass(frozen=True, kw_only=True)
 class DPOResult(PolicyResult):
     title = "DPO"
 
-    comparisons: dict[str, Any]  # a reward model's figures, for beta times the log-ratio
+    comparisons: dict[str, Any]  # a reward model's metrics, for beta times the log-ratio
     symptoms: list[str] = field(default_factory=list)  # those that PPO's guard looks for
 
     @property

@@ -1,0 +1,65 @@
+"""What DPO and PPO both set up: the reference, the judge, and the defaults that depend on the model."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from rlhf.config import MIN_NEW_TOKENS
+from rlhf.data.read import Data
+from rlhf.engine.policy import Policy
+from rlhf.errors import UserError
+from rlhf.jsonvalues import digest
+from rlhf.models.folders import identity, read_config, read_notes, split_revision
+from rlhf.models.preflight import check_weights, check_writes
+from rlhf.models.saving import Model, by_name
+from rlhf.models.tokenizers import load_tokenizer
+from rlhf.rewards.scorer import Scorer, fingerprints, versions
+from rlhf.rewards.sources import ScorerLike, open_judge
+from rlhf.trainers.base import Trainer
+
+
+class PolicySetup:
+    def __init__(
+        self, trainer: Trainer, reference: Model | None, judge: ScorerLike | None, tokenizer: Any, prompts: Data = ()
+    ) -> None:
+        self.model, self.encoder, self.dist, self.config = trainer.model, trainer.encoder, trainer.dist, trainer.config
+        self.given_judge = None if judge is None else trainer.context.open_judge(judge, self.config, prompts)
+        self.reference = (
+            self.model if reference is None else trainer.pin(by_name(reference, tokenizer, trainer.stage.inputs))
+        )
+        if self.reference != self.model:
+            check_weights(name := trainer.context.pending.get(self.reference, self.reference))
+            check_writes(name)
+            if load_tokenizer(name).get_vocab() != self.encoder.tokenizer.get_vocab():
+                raise UserError(f"the reference {name} has another tokenizer than the policy, so there is no KL.")
+
+    @cached_property
+    def judge(self) -> Scorer | None:
+        return None if self.given_judge is None else open_judge(self.given_judge, self.config)
+
+    def inputs(self) -> dict[str, Any]:
+        return {
+            "reference": identity(self.reference),
+            "reference's commit": split_revision(self.reference)[1],
+            "judge": self.judge and digest(*fingerprints([self.judge])),
+            "judge's code or commit": self.judge and versions([self.judge]),
+        }
+
+    def load(self, config: Any) -> tuple[Policy, Policy]:
+        """The policy and the reference, in one precision."""
+        policy = Policy(self.model, self.encoder, self.dist, config, train=True)
+        return policy, Policy(self.reference, self.encoder, policy.dist, config, train=False)
+
+
+def with_max_new_tokens(trainer: Trainer) -> Any:
+    """The config with its default filled in: the stored one, or else one that suits the replies in the run's data."""
+    limit = trainer.context.reply_limit or read_notes(trainer.stand_in).get("reply_limit", 0)
+    by_data = max(min(limit, trainer.encoder.max_length * 3 // 4), MIN_NEW_TOKENS)
+    stored = trainer.stored.get("config", {}).get("max_new_tokens")
+    return replace(trainer.config, max_new_tokens=trainer.config.max_new_tokens or stored or by_data)
+
+
+def with_learning_rate(trainer: Trainer) -> Any:
+    """The config with its default filled in, which depends on the model's width and on the kind of prompts."""
+    hidden_size = read_config(trainer.stand_in).get_text_config().hidden_size
+    return replace(trainer.config, learning_rate=trainer.config.learning_rate_for(hidden_size, trainer.chat))
