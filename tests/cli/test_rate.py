@@ -61,7 +61,7 @@ def test_the_table_shows_names_as_text_and_tells_what_was_dropped(capsys, tmp_pa
         (["missing.csv"], "missing.csv: no such file"),
         (["log.csv", "--method", "glicko"], "'bt', 'elo'"),
         (["log.csv", "--resamples", "1"], "at least 40"),
-        (["log.csv", "--k", "0"], "above 0"),
+        (["log.csv", "--k", "0"], "greater than 0"),
         (["log.csv", "--plot", "log.csv"], "must end in .png"),
         (["log.csv", "--winner", "best"], "no column 'best'"),
     ],
