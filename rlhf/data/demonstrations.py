@@ -6,9 +6,18 @@ from functools import lru_cache
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column, reply_column
 from rlhf.data.feedback import Feedback
-from rlhf.data.messages import as_context, check_prompt, continued, conversation, is_conversation, reply_of, split_reply
+from rlhf.data.messages import (
+    as_context,
+    check_prompt,
+    continued,
+    conversation,
+    is_conversation,
+    is_cut_off,
+    reply_of,
+    split_reply,
+)
 from rlhf.data.records import Demonstration, Message, Prompt, Reply
-from rlhf.data.row import Malformed, Row, Sample, Unusable, is_blank, is_true, plain, shown, text
+from rlhf.data.row import Malformed, Row, Sample, Unusable, is_blank, plain, shown, text
 from rlhf.data.source import DataSource
 from rlhf.data.turn_lists import conversation_in, has_turn_lists
 
@@ -32,9 +41,7 @@ class Questions:
             raise Unusable("weight 0")
         if prompt or self.source.feedback:  # beside plain text, a label is the text's class
             self.feedback.check(row, [*self.columns.columns, column])
-        yield Demonstration.of(
-            prompt, reply, is_true(row.get("cut_off")) or row.fields.get("finish_reason") == "length"
-        )
+        yield Demonstration.of(prompt, reply, is_cut_off(row))
 
     def prompts(self, row: Row) -> Iterator[Prompt]:
         if not self.columns.columns:

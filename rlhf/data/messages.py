@@ -63,6 +63,11 @@ def row_tools(row: Row) -> Any:
     return row.get(row.column("tools", "functions"))
 
 
+def is_cut_off(row: Row) -> bool:
+    """Whether a row or a message says that its reply stopped at the token limit."""
+    return is_true(row.get("cut_off")) or row.get("finish_reason") == "length"
+
+
 def excerpt(said: Prompt, limit: int) -> str:
     """A text, or a conversation's last turn, on one line of at most `limit` characters."""
     line = " ".join((said if isinstance(said, str) else said[-1]["content"]).split())
@@ -131,7 +136,7 @@ def _fields(role: str, item: dict[str, Any], parts: list[Any]) -> Any:
         thoughts = [text(_first(part, (*REASONING, "text"))) for part in parts if _is_thought(part)]
         fields["reasoning_content"] = (text(_first(item, REASONING)) or "".join(thoughts)).strip()
         fields["tool_calls"] = tool_calls_of(item.get("tool_calls") or item.get("function_call"))
-        fields["cut_off"] = is_true(item.get("cut_off")) or item.get("finish_reason") == "length"
+        fields["cut_off"] = is_cut_off(Row(item, ""))
     fields = {name: value for name, value in fields.items() if value}
     return fields | {"weight": 0} if role == "assistant" and _is_masked(_first(item, WEIGHTS)) else fields
 

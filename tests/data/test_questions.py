@@ -160,6 +160,17 @@ def test_a_short_answer_is_the_reply_if_it_is_named_or_there_is_no_other(save):
         assert list(read_demonstrations(data)) == [Demonstration([ASK], "4")]
 
 
-def test_a_row_that_ran_to_the_token_limit_is_cut_off():
-    (row,) = read_demonstrations([{"prompt": "Why?", "completion": "So", "finish_reason": "length"}])
-    assert row.cut_off
+@pytest.mark.parametrize(
+    ("fields", "cut_off"),
+    [
+        ({"finish_reason": "length"}, True),
+        ({"finishReason": "length"}, True),
+        ({"Cut off": "yes"}, True),
+        ({"finish_reason": "stop"}, False),
+    ],
+)
+def test_a_row_or_a_message_that_ran_to_the_token_limit_is_cut_off(fields, cut_off):
+    messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So", **fields}]
+    for row in ({"prompt": "Why?", "completion": "So", **fields}, {"messages": messages}):
+        (demonstration,) = read_demonstrations([row])
+        assert demonstration.cut_off is cut_off
