@@ -12,8 +12,8 @@ from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
 from rlhf.data.write import check_not_read
 from rlhf.errors import UserError
-from rlhf.labeling.desk import Desk, LabelConfig
 from rlhf.labeling.pairs import MAX_PAIRS, NO_PAIRS, count_pairs, groups_of, make_pairs
+from rlhf.labeling.queue import LabelConfig, LabelQueue
 from rlhf.labeling.server import HOST, listen, serve
 from rlhf.labeling.store import open_store
 
@@ -23,11 +23,11 @@ READING = ("encoding", "sheet", "skip_malformed")
 def main(name: str, arguments: list[str]) -> None:
     parser = command_parser(name)
     parser.add_argument("file", help="prompts with their replies, as `rlhf sample` writes them")
-    parser.add_argument("--output", required=True, help="the .jsonl file of votes; if it exists, labelling goes on")
+    parser.add_argument("--output", required=True, help="the .jsonl file of votes; if it exists, labelling resumes")
     parser.add_argument(
         "--reward",
         action="append",
-        help="a reward model, whose least sure pairs come first; or, repeated, several, whose disagreements do",
+        help="a reward model, to show its most uncertain pairs first; repeat it to show first where several disagree",
     )
     parser.add_argument("--port", type=int, default=8377, help="the port on 127.0.0.1; 0 takes any free one")
     add_settings(parser, LabelConfig)
@@ -45,14 +45,14 @@ def main(name: str, arguments: list[str]) -> None:
             from rlhf.rewards.model import RewardModel  # this alone needs torch
 
             rewards = [RewardModel(name) for name in options.reward]
-        desk = Desk(make_pairs(groups, config.seed, config.pairs_per_prompt, rewards), store, config)
+        queue = LabelQueue(make_pairs(groups, config.seed, config.pairs_per_prompt, rewards), store, config)
         rewards.clear()  # the models are not needed while people label
-        say(f"Pairs: {len(desk.pairs):,}. Votes on them so far: {desk.votes.sum():,}.")
+        say(f"Pairs: {len(queue.pairs):,}. Votes on them so far: {queue.votes.sum():,}.")
         say(f"Open http://{HOST}:{listener.getsockname()[1]}/ to label. Each vote is saved at once; Ctrl+C stops.")
         with suppress(KeyboardInterrupt):  # it is the usual way to finish, not a failure
-            serve(desk, listener)
-        say(f"Votes on these pairs in {output}: {desk.votes.sum():,}. Run the same command to go on.")
-        if desk.votes.any():
+            serve(queue, listener)
+        say(f"Votes on these pairs in {output}: {queue.votes.sum():,}. Run the same command to resume.")
+        if queue.votes.any():
             rate = shlex.join(["rlhf", "rate", str(output)])
             say(f"Next: make it a recipe's reward.data. If several models wrote the replies, `{rate}` ranks them.")
 
@@ -63,8 +63,8 @@ def _read_groups(source: DataSource, config: LabelConfig) -> list[Candidates]:
     if not groups:
         raise UserError(f"{source.path}: {NO_PAIRS}")
     if (count := count_pairs(groups, config.pairs_per_prompt)) > MAX_PAIRS:
-        most = MAX_PAIRS // len(groups)
-        way = f"Give --pairs-per-prompt {most} or less." if most else "Split the file."
-        raise UserError(f"{source.path}: that makes {count:,} pairs, and a round takes {MAX_PAIRS:,}. {way}")
+        per_prompt = MAX_PAIRS // len(groups)
+        advice = f"Give --pairs-per-prompt {per_prompt} or less." if per_prompt else "Split the file."
+        raise UserError(f"{source.path}: that makes {count:,} pairs, and the maximum is {MAX_PAIRS:,}. {advice}")
     say(f"{source.path}: {tally}.")
     return groups

@@ -1,4 +1,4 @@
-"""Which two replies to put before a labeller, and in what order."""
+"""Choose which pairs of replies to show to labellers, and in what order."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import batched, product
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 
 MAX_PAIRS = 200_000
-REPLIES_A_CALL = 64
+SCORING_BATCH_SIZE = 64
 NO_PAIRS = "no prompt has two different replies. Sample more replies, from more models or at a higher temperature."
 
 type Scores = Callable[[list[Prompt], list[str | Reply]], Sequence[float]]
@@ -27,7 +27,7 @@ type Scores = Callable[[list[Prompt], list[str | Reply]], Sequence[float]]
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """Two different replies, sorted by text, so that neither their order nor the ids tell who wrote them."""
+    """Two different replies, sorted by text, so that neither their order nor the ids reveal which model wrote them."""
 
     id: str
     prompt_id: str
@@ -43,22 +43,20 @@ def id_of(*parts: object) -> str:
 
 
 def turns(prompt: Prompt) -> list[Message]:
-    """A prompt as a labeller reads it."""
-    return (
-        [Message(role="text to continue", content=prompt)]
-        if isinstance(prompt, str)
-        else [Message(role=each["role"], content=shown_turn(each)) for each in prompt]
-    )
+    """The prompt as turns for a labeller to read."""
+    if isinstance(prompt, str):
+        return [Message(role="text to continue", content=prompt)]
+    return [Message(role=message["role"], content=shown_turn(message)) for message in prompt]
 
 
 def groups_of(candidates: Iterable[Candidates], seed: int, tally: Tally | None = None) -> list[Candidates]:
-    """Each row's replies that read differently, sorted by text, where there are at least two."""
+    """Each row's distinct replies, sorted by text. Rows with fewer than two are dropped."""
     groups = []
     for row in candidates:
         prompt_id = id_of(row.prompt)
-        # A text that several models wrote counts once, for whichever the seed picks, lest the first get all credit.
-        drawn = sorted((id_of(seed, prompt_id, i), reply) for i, reply in enumerate(row.replies))
-        distinct = {reply.shown.strip(): reply for _, reply in drawn}
+        # If several models wrote the same text, credit a random one, so that the first model is not favoured.
+        shuffled = sorted((id_of(seed, prompt_id, i), reply) for i, reply in enumerate(row.replies))
+        distinct = {reply.shown.strip(): reply for _, reply in shuffled}
         if len(distinct) > 1:
             groups.append(Candidates(row.prompt, tuple(distinct[text] for text in sorted(distinct))))
         elif tally is not None:
@@ -67,30 +65,30 @@ def groups_of(candidates: Iterable[Candidates], seed: int, tally: Tally | None =
 
 
 def count_pairs(groups: Sequence[Candidates], per_prompt: int | None = None) -> int:
-    """The most pairs that these can make. Rows that repeat a prompt may make fewer."""
+    """An upper bound on the number of pairs. Rows that repeat a prompt may make fewer."""
     return sum(min(math.comb(len(group.replies), 2), per_prompt or sys.maxsize) for group in groups)
 
 
 def make_pairs(
     groups: Sequence[Candidates], seed: int, per_prompt: int | None = None, rewards: Sequence[Scores] = ()
 ) -> list[Pair]:
-    """Every two replies of a group, or `per_prompt` of those pairs.
+    """Every pair of replies in each group, or at most `per_prompt` of them.
 
-    They are shuffled, with each prompt once before any comes again. Rewards keep the least sure, and put them first.
+    They are shuffled, and each prompt appears once before any repeats. With `rewards`, the most uncertain come first.
     """
     pairs: dict[str, Pair] = {}
     scores = _scores(groups, rewards)
-    # Only where all the pairs would not fit is each group cut first: that picks other pairs than a cut at the end.
-    most = per_prompt if per_prompt and count_pairs(groups) > MAX_PAIRS else None
+    # Groups are cut early only if all the pairs would not fit, because that selects different pairs from a final cut.
+    limit = per_prompt if per_prompt and count_pairs(groups) > MAX_PAIRS else None
     for group in groups:
         prompt_id, ids = id_of(group.prompt), [id_of(reply.shown.strip()) for reply in group.replies]
         firsts, seconds = np.triu_indices(len(ids), 1)
         kept = np.arange(len(firsts))
-        if most and rewards:
-            own = np.array([scores[prompt_id, reply.shown] for reply in group.replies])  # [replies, models]
-            kept = _least_sure_first(own[firsts] - own[seconds])[:most]
-        elif most:
-            kept = np.array(random.Random(id_of(seed, prompt_id)).sample(range(len(kept)), min(most, len(kept))))
+        if limit and rewards:
+            group_scores = np.array([scores[prompt_id, reply.shown] for reply in group.replies])  # [replies, models]
+            kept = _most_uncertain_first(group_scores[firsts] - group_scores[seconds])[:limit]
+        elif limit:
+            kept = np.array(random.Random(id_of(seed, prompt_id)).sample(range(len(kept)), min(limit, len(kept))))
         for a, b in zip(firsts[kept].tolist(), seconds[kept].tolist(), strict=True):
             pair_id = id_of(prompt_id, ids[a], ids[b])
             pairs.setdefault(pair_id, Pair(pair_id, prompt_id, group.prompt, (group.replies[a], group.replies[b])))
@@ -100,19 +98,19 @@ def make_pairs(
     ordered.sort(key=lambda pair: rounds[pair.id])
     if rewards:
         both = np.array([[scores[pair.prompt_id, reply.shown] for reply in pair.replies] for pair in ordered])
-        ordered = [ordered[at] for at in _least_sure_first(both[:, 0] - both[:, 1]).tolist()]
+        ordered = [ordered[i] for i in _most_uncertain_first(both[:, 0] - both[:, 1]).tolist()]
         rounds = _rounds(ordered)
     return [pair for pair in ordered if per_prompt is None or rounds[pair.id] < per_prompt]
 
 
-def _least_sure_first(leads: np.ndarray) -> np.ndarray:
-    """An order of the pairs, from each one's first score less its second: [pairs, models].
+def _most_uncertain_first(margins: np.ndarray) -> np.ndarray:
+    """Sort pairs by decreasing uncertainty. `margins` [pairs, models] is the first reply's score minus the second's.
 
-    One model is least sure where its scores are closest. Several are where their chances of a win differ most. A pair
-    that they all call even may well be a tie, and a vote on it teaches little.
+    With one model, uncertainty is a small |margin|. With several, it is the spread of their win probabilities: a pair
+    that they all score as even is probably a tie, and a vote on it teaches little.
     """
-    sureness = np.abs(leads[:, 0]) if leads.shape[1] == 1 else -np.tanh(leads / 2).std(1)
-    return np.argsort(sureness, kind="stable")
+    certainty = np.abs(margins[:, 0]) if margins.shape[1] == 1 else -np.tanh(margins / 2).std(1)
+    return np.argsort(certainty, kind="stable")
 
 
 def _scores(groups: Sequence[Candidates], rewards: Sequence[Scores]) -> dict[tuple[str, str], list[float]]:
@@ -121,14 +119,14 @@ def _scores(groups: Sequence[Candidates], rewards: Sequence[Scores]) -> dict[tup
         return {}
     named = ((id_of(group.prompt), group) for group in groups)
     prompts = {(prompt_id, r.shown): (group.prompt, r) for prompt_id, group in named for r in group.replies}
-    keys = sorted(prompts)  # a prompt's replies side by side, so that the model can share its work on the prompt
-    batches = [keys[start : start + REPLIES_A_CALL] for start in range(0, len(keys), REPLIES_A_CALL)]
+    keys = sorted(prompts)  # keeps a prompt's replies together, so that the model can reuse the shared prefix
+    batches = list(batched(keys, SCORING_BATCH_SIZE))
     scores: dict[tuple[str, str], list[float]] = {key: [] for key in keys}
     with progress("Scoring replies", len(rewards) * len(batches)) as advance:
         for reward, batch in product(rewards, batches):
-            asked = [prompts[key] for key in batch]
-            replies = [reply if reply.tool_calls else reply.text for _, reply in asked]
-            values = [float(value) for value in reward([prompt for prompt, _ in asked], replies)]
+            inputs = [prompts[key] for key in batch]
+            replies = [reply if reply.tool_calls else reply.text for _, reply in inputs]
+            values = [float(value) for value in reward([prompt for prompt, _ in inputs], replies)]
             if not all(map(math.isfinite, values)):
                 raise UserError("the reward model gave a score that is not finite. Try another, or omit --reward.")
             for key, value in zip(batch, values, strict=True):

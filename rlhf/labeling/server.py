@@ -1,4 +1,4 @@
-"""The page's few routes, on loopback only."""
+"""The web server for the labelling page. It listens on the loopback address only."""
 
 import json
 import math
@@ -17,10 +17,10 @@ from starlette.routing import Route
 
 from rlhf.console import say
 from rlhf.errors import UserError
-from rlhf.labeling.desk import Desk
+from rlhf.labeling.queue import LabelQueue
 
 HOST = "127.0.0.1"
-LARGEST_REQUEST = 4096
+MAX_REQUEST_BYTES = 4096
 PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -38,7 +38,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def listen(port: int) -> socket.socket:
-    """Takes the port ahead of any slow work. Port 0 is any free one."""
+    """Bind the port, which callers do before any slow work. Port 0 picks any free one."""
     if not 0 <= port <= 65535:
         raise UserError(f"port is {port}; give 1 to 65535, or 0 for any free port.")
     try:
@@ -47,24 +47,27 @@ def listen(port: int) -> socket.socket:
         raise UserError(f"cannot listen on port {port}: {error.strerror}. Choose another with --port.") from error
 
 
-def serve(desk: Desk, listener: socket.socket) -> None:
-    config = uvicorn.Config(make_app(desk), log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=2)
+def serve(queue: LabelQueue, listener: socket.socket) -> None:
+    app = make_app(queue)
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run(sockets=[listener])
 
 
-def make_app(desk: Desk) -> Starlette:
+def make_app(queue: LabelQueue) -> Starlette:
     actions: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
-        "next": lambda body: desk.next(_text(body, "name")),
-        "vote": lambda body: desk.vote(_text(body, "name"), _text(body, "pair"), _text(body, "choice"), _seconds(body)),
-        "undo": lambda body: desk.undo(_text(body, "name"), _text(body, "pair")),
-        "revisit": lambda body: desk.revisit(_text(body, "name")),
+        "next": lambda body: queue.next(_text(body, "name")),
+        "vote": lambda body: queue.vote(
+            _text(body, "name"), _text(body, "pair"), _text(body, "choice"), _seconds(body)
+        ),
+        "undo": lambda body: queue.undo(_text(body, "name"), _text(body, "pair")),
+        "revisit": lambda body: queue.revisit(_text(body, "name")),
     }
     routes = [Route(path, _file(*entry)) for path, entry in PAGE.items()]
     serials: dict[str, int] = {}
     routes += [Route(f"/api/{name}", _api(action, serials), methods=["POST"]) for name, action in actions.items()]
-    # Checking Host stops a site that points its own name at 127.0.0.1. Any port passes, for SSH tunnels.
+    # Checking the Host header prevents DNS rebinding. Any port is allowed, for SSH tunnels.
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"], www_redirect=False)
-    return Starlette(routes=routes, middleware=[hosts], max_body_size=LARGEST_REQUEST)
+    return Starlette(routes=routes, middleware=[hosts], max_body_size=MAX_REQUEST_BYTES)
 
 
 def _file(name: str, media_type: str) -> Endpoint:
@@ -78,10 +81,10 @@ def _file(name: str, media_type: str) -> Endpoint:
 
 def _api(action: Callable[[dict[str, Any]], dict[str, Any]], serials: dict[str, int]) -> Endpoint:
     async def endpoint(request: Request) -> Response:
-        own = f"http://{request.headers['host']}"
-        if request.headers.get("origin", own) != own:
+        origin = f"http://{request.headers['host']}"
+        if request.headers.get("origin", origin) != origin:
             return _json({"error": "Only the labelling page itself may call this server."}, 403)
-        # Another site cannot send this type without asking first, and is never told yes.
+        # Another site cannot send this content type without a CORS preflight, which this server never approves.
         if request.headers.get("content-type", "").partition(";")[0] != "application/json":
             return _json({"error": "Send application/json."}, 415)
         try:
@@ -90,21 +93,21 @@ def _api(action: Callable[[dict[str, Any]], dict[str, Any]], serials: dict[str, 
             body = None
         if not isinstance(body, dict):
             return _json({"error": "Send a JSON object."}, 400)
-        if _is_overtaken(body, serials):
+        if _is_stale(body, serials):
             return _json({"error": "Not saved: this page has sent a later request since."}, 409)
         try:
-            return _json(action(body))  # it blocks the event loop, which is what keeps two votes from interleaving
+            return _json(action(body))  # this blocks the event loop on purpose, so that two votes cannot interleave
         except UserError as error:
             return _json({"error": str(error)}, 400)
         except OSError as error:
             say(f"Could not save an answer: {error}", "red")
-            return _json({"error": f"Not saved: {error.strerror}. Mend that, then try again."}, 500)
+            return _json({"error": f"Not saved: {error.strerror}. Fix that, then try again."}, 500)
 
     return endpoint
 
 
-def _is_overtaken(body: dict[str, Any], serials: dict[str, int]) -> bool:
-    """A stalled tunnel can deliver a request that the page gave up on, after the one that replaced it."""
+def _is_stale(body: dict[str, Any], serials: dict[str, int]) -> bool:
+    """Whether the tab has since sent a newer request. A stalled tunnel can deliver a timed-out request late."""
     tab, serial = body.get("tab"), body.get("serial")
     if not (isinstance(tab, str) and isinstance(serial, int)):
         return False

@@ -1,4 +1,4 @@
-"""The votes on disk. The file is valid comparisons at every instant, and a change is durable once its call returns."""
+"""Store votes on disk. The file always holds valid comparisons, and each change is durable when its call returns."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,11 @@ from rlhf.atomic import replacing
 from rlhf.errors import UserError
 
 
-class Ledger:
-    """A JSONL file of records, each known by its `id` and `annotator`.
+class RecordFile:
+    """A JSONL file of records, each identified by its `id` and `annotator`.
 
-    Every change writes a new copy and renames it over the old. An append would be cheaper, but a kill can cut one
-    short, and then no other tool could read the file. The copy starts from the disk, so lines from elsewhere stay.
+    Every change rewrites the file atomically. Appending is cheaper, but a killed process could leave half a line that
+    no other tool can read. Each rewrite starts from the file on disk, so lines added by other programs are kept.
     """
 
     def __init__(self, path: Path, required: frozenset[str]) -> None:
@@ -35,7 +35,7 @@ class Ledger:
         self._write(old, b"" if old[-1:] in (b"", b"\n") else b"\n", line)
 
     def remove(self, annotators: Sequence[str], ids: set[str]) -> int:
-        """Returns how many records that took out."""
+        """Remove these annotators' records with these ids, and return how many there were."""
 
         def stays(line: bytes, number: int) -> bool:
             record = self._parse(line, number) if line.strip() else {}
@@ -55,7 +55,7 @@ class Ledger:
         if not isinstance(record, dict) or not self.required <= record.keys():
             raise UserError(
                 f"{self.path}:{number}: this is not a line that `rlhf label` wrote, so the file is left as it is. "
-                "Mend the line, or give --output a new name."
+                "Fix the line, or give --output a new name."
             )
         return record
 
@@ -71,19 +71,19 @@ class Ledger:
 class Store:
     """Skips are not judgements, so they have a file of their own beside the votes."""
 
-    votes: Ledger
-    skips: Ledger
+    votes: RecordFile
+    skips: RecordFile
 
 
 @contextmanager
 def open_store(output: Path) -> Iterator[Store]:
-    """The files behind `output`, for this process alone. The system frees the lock even if the process is killed."""
+    """Open and lock the files for `output`. The operating system releases the lock even if the process is killed."""
     if output.suffix != ".jsonl":
         raise UserError(f"{output}: votes are written as JSON lines, so give --output a name that ends in .jsonl.")
     path = output.resolve()  # so that a link to the file shares its lock, and is not replaced by the rename
     store = Store(
-        Ledger(path, frozenset({"prompt", "replies", "ranks"})),
-        Ledger(path.with_name(f"{path.name}.skipped"), frozenset({"id", "annotator"})),
+        RecordFile(path, frozenset({"prompt", "replies", "ranks"})),
+        RecordFile(path.with_name(f"{path.name}.skipped"), frozenset({"id", "annotator"})),
     )
     with ExitStack() as held:
         try:
@@ -97,7 +97,7 @@ def open_store(output: Path) -> Iterator[Store]:
             ) from None
         except OSError as error:
             raise UserError(f"{output}: cannot write there ({error.strerror}). Choose another --output.") from error
-        for ledger in (store.votes, store.skips):
-            for _ in ledger.records():  # a wrong file is refused now, before a reward model spends minutes
+        for file in (store.votes, store.skips):
+            for _ in file.records():  # reject an invalid file now, before a reward model spends minutes scoring
                 pass
         yield store

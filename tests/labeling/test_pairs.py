@@ -48,7 +48,7 @@ def test_ids_depend_on_the_texts_alone():
 
 
 def test_the_closest_scores_come_first_and_each_reply_is_scored_once(monkeypatch):
-    monkeypatch.setattr(pairs_module, "REPLIES_A_CALL", 2)
+    monkeypatch.setattr(pairs_module, "SCORING_BATCH_SIZE", 2)
     scored = []
 
     def reward(prompts, replies):

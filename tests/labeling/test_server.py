@@ -57,7 +57,7 @@ def test_one_server_to_a_file_until_it_stops(start_server, candidates, tmp_path)
         pass
     assert post(address, "next", {"name": "a1"})[0] == 200
     process.send_signal(signal.SIGINT)
-    assert "Run the same command to go on" in process.stderr.read()
+    assert "Run the same command to resume" in process.stderr.read()
     assert process.wait() == 0
     with open_store(tmp_path / "votes.jsonl") as store:
         assert list(store.votes.records()) == []

@@ -13,10 +13,10 @@ const $ = (id) => document.getElementById(id);
 const choiceButtons = document.querySelectorAll("[data-choice]");
 const tab = crypto.randomUUID();
 
-let state = null; // the server's last answer; null until a name is given
-let serial = 0; // of the last request, so that the server can refuse an earlier one that comes late
+let state = null; // the latest response; null until a name is given
+let serial = 0; // numbers the requests, so that the server can reject one that arrives late
 let waiting = false;
-let unconfirmed = null; // the pair of a vote that got no answer, and so may be saved
+let unconfirmed = null; // the pair of a vote that got no response, so it may or may not be saved
 let settling = null; // just after the screen changed: the timer, and the route and status that changed it
 let shownAt = 0;
 
@@ -29,11 +29,11 @@ async function send(route, body, success) {
   waiting = false;
   if (reply === null) {
     if (route === "vote") unconfirmed = body.pair;
-    complain(NO_ANSWER);
+    showError(NO_ANSWER);
   } else if (!reply.ok) {
-    complain(reply.answer.error);
+    showError(reply.answer.error);
   } else {
-    complain("");
+    showError("");
     show(reply.answer);
     $("status").textContent = reply.answer.notice ?? success;
     settle(route);
@@ -41,7 +41,7 @@ async function send(route, body, success) {
   showBusy();
 }
 
-// Null if no whole answer comes in time.
+// Returns null if no complete response arrives in time.
 async function post(route, body) {
   const request = new AbortController();
   const timer = setTimeout(() => request.abort(), TIMEOUT_MS);
@@ -80,7 +80,7 @@ function showBusy() {
   $("undo").disabled = !(unconfirmed ?? state?.last);
 }
 
-function complain(message) {
+function showError(message) {
   $("problem").textContent = message;
   $("problem").hidden = !message;
   $("status").textContent = "";
@@ -90,7 +90,7 @@ function show(next) {
   state = next;
   unconfirmed = null;
   $("welcome").hidden = state !== null;
-  $("standing").hidden = $("controls").hidden = state === null;
+  $("progress").hidden = $("controls").hidden = state === null;
   $("task").hidden = !state?.pair;
   $("finished").hidden = state === null || state.pair !== null;
   if (state === null) {
@@ -98,14 +98,14 @@ function show(next) {
     $("name").select();
     return;
   }
-  sessionStorage.setItem("name", state.name); // a reload goes on; a new tab asks, as it may be another person
+  sessionStorage.setItem("name", state.name); // a reload keeps the name; a new tab asks for it again
   localStorage.setItem("name", state.name);
-  showStanding();
+  showProgress();
   if (state.pair) showPair(state.pair);
   else showFinished();
 }
 
-function showStanding() {
+function showProgress() {
   const { name, voted, skipped, remaining } = state;
   $("who").textContent = name;
   $("bar").max = voted + skipped + remaining || 1;

@@ -19,7 +19,7 @@ export function writeText(element, text) {
     else blocks.push({ ...line, dir });
   }
   element.replaceChildren();
-  for (const each of blocks) element.append(block(each));
+  for (const item of blocks) element.append(block(item));
 }
 
 // Each line, with its newline, as prose, code or table. A fence that is never closed runs to the end.
@@ -47,7 +47,7 @@ function linesOf(text) {
 }
 
 function words(text) {
-  const all = text.split(INLINE_CODE).filter((_, at) => at % 2 === 0).join(" ").match(/\p{L}[\p{L}\p{M}]*/gu) ?? [];
+  const all = text.split(INLINE_CODE).filter((_, i) => i % 2 === 0).join(" ").match(/\p{L}[\p{L}\p{M}]*/gu) ?? [];
   const rtl = all.filter((word) => RIGHT_TO_LEFT.test(word)).length;
   return { rtl, ltr: all.length - rtl };
 }
@@ -65,8 +65,8 @@ function directionOf(line, whole) {
 function block({ kind, dir, text }) {
   const element = document.createElement(kind === "prose" ? "div" : "pre");
   element.dir = dir;
-  for (const [at, part] of (kind === "prose" ? text.split(INLINE_CODE) : [text]).entries()) {
-    element.append(at % 2 ? Object.assign(document.createElement("code"), { dir: "ltr", textContent: part }) : part);
+  for (const [i, part] of (kind === "prose" ? text.split(INLINE_CODE) : [text]).entries()) {
+    element.append(i % 2 ? Object.assign(document.createElement("code"), { dir: "ltr", textContent: part }) : part);
   }
   return element;
 }

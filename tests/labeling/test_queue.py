@@ -6,8 +6,8 @@ import pytest
 
 from rlhf.data.read import read_comparisons
 from rlhf.errors import UserError
-from rlhf.labeling.desk import HOLD_SECONDS, Desk, LabelConfig
 from rlhf.labeling.pairs import groups_of, make_pairs
+from rlhf.labeling.queue import HOLD_SECONDS, LabelConfig, LabelQueue
 from rlhf.labeling.store import open_store
 
 
@@ -25,7 +25,7 @@ def start(output, candidates):
             running.close()
             config = LabelConfig(**{"overlap": 0} | settings)
             pairs = make_pairs(groups_of(candidates(count), config.seed), config.seed)
-            return Desk(pairs, running.enter_context(open_store(output)), config)
+            return LabelQueue(pairs, running.enter_context(open_store(output)), config)
 
         yield start
 
@@ -34,16 +34,16 @@ def good_side(pair):
     return "left" if pair["left"].startswith("good") else "right"
 
 
-def answer(desk, name, choice=None):
+def answer(queue, name, choice=None):
     """Answers the pair on this person's screen, by default for the good reply, and returns it."""
-    pair = desk.next(name)["pair"]
-    desk.vote(name, pair["id"], choice or good_side(pair))
+    pair = queue.next(name)["pair"]
+    queue.vote(name, pair["id"], choice or good_side(pair))
     return pair
 
 
 def test_the_reply_that_was_chosen_wins_on_whichever_side_it_was(start, output):
-    desk = start(40)
-    shown = [answer(desk, "a1") for _ in range(40)]
+    queue = start(40)
+    shown = [answer(queue, "a1") for _ in range(40)]
     assert 10 < sum(good_side(pair) == "left" for pair in shown) < 30
     assert "secret" not in json.dumps(shown)
     for pair, vote in zip(shown, read_comparisons(output), strict=True):
@@ -51,102 +51,102 @@ def test_the_reply_that_was_chosen_wins_on_whichever_side_it_was(start, output):
         assert (vote.prompt, vote.annotator) == (pair["turns"], "a1")
         assert vote.replies[vote.ranks.index(1)].model == "secret-tuned"
         assert vote.replies[vote.ranks.index(2)].model == "secret-base"
-    assert desk.next("a1")["pair"] is None
+    assert queue.next("a1")["pair"] is None
 
 
 def test_a_page_left_open_over_a_change_of_seed_flips_nothing(start, output):
-    desk = start(12, seed=0)
-    shown = [desk.next(f"a{n}")["pair"] for n in range(12)]
-    desk = start(12, seed=1)
+    queue = start(12, seed=0)
+    shown = [queue.next(f"a{n}")["pair"] for n in range(12)]
+    queue = start(12, seed=1)
     for n, pair in enumerate(shown):
-        desk.vote(f"a{n}", pair["id"], good_side(pair))
+        queue.vote(f"a{n}", pair["id"], good_side(pair))
     assert [vote.replies[vote.ranks.index(1)].model for vote in read_comparisons(output)] == ["secret-tuned"] * 12
 
 
-def test_a_restart_goes_on_and_can_undo_votes_and_skips_in_order(start, output):
-    desk = start(6)
-    shown = [answer(desk, "a1", choice) for choice in ("left", "skip", "tie")]
-    answer(desk, "a2", "right")
-    before = desk.next("a1")
-    desk = start(6)
-    assert desk.next(" A1 ") == before
+def test_a_restart_resumes_and_can_undo_votes_and_skips_in_order(start, output):
+    queue = start(6)
+    shown = [answer(queue, "a1", choice) for choice in ("left", "skip", "tie")]
+    answer(queue, "a2", "right")
+    before = queue.next("a1")
+    queue = start(6)
+    assert queue.next(" A1 ") == before
     assert (before["voted"], before["skipped"], before["remaining"]) == (2, 1, 3)
     assert [vote.ranks for vote in read_comparisons(output)] == [(1, 2), (1, 1), (2, 1)]
     for pair in reversed(shown):
-        assert desk.undo("a1", desk.next("a1")["last"])["pair"] == pair
+        assert queue.undo("a1", queue.next("a1")["last"])["pair"] == pair
     assert [vote.annotator for vote in read_comparisons(output)] == ["a2"]
     assert start(6).next("a1")["remaining"] == 6
 
 
 def test_a_repeated_request_changes_nothing(start, output):
-    desk = start(3)
-    answer(desk, "a1", "left")
-    pair = answer(desk, "a1", "left")
-    assert "already answered" in desk.vote("a1", pair["id"], "right")["notice"]
+    queue = start(3)
+    answer(queue, "a1", "left")
+    pair = answer(queue, "a1", "left")
+    assert "already answered" in queue.vote("a1", pair["id"], "right")["notice"]
     assert [vote.ranks for vote in read_comparisons(output)] == [(1, 2), (1, 2)]
-    desk.undo("a1", pair["id"])
-    assert "already undone" in desk.undo("a1", pair["id"])["notice"]
-    assert "no longer in this round" in desk.vote("a1", "unknown", "left")["notice"]
+    queue.undo("a1", pair["id"])
+    assert "already undone" in queue.undo("a1", pair["id"])["notice"]
+    assert "no longer in this round" in queue.vote("a1", "unknown", "left")["notice"]
     assert len(list(read_comparisons(output))) == 1
 
 
 def test_undo_takes_back_only_ones_own_vote(start, output):
-    desk = start(1)
-    pair = answer(desk, "a1")
-    answer(desk, "a2")
-    desk.undo("a1", pair["id"])
+    queue = start(1)
+    pair = answer(queue, "a1")
+    answer(queue, "a2")
+    queue.undo("a1", pair["id"])
     assert [vote.annotator for vote in read_comparisons(output)] == ["a2"]
 
 
 def test_skipped_pairs_can_be_revisited(start):
-    desk = start(1)
-    pair = answer(desk, "a1", "skip")
+    queue = start(1)
+    pair = answer(queue, "a1", "skip")
     assert start(1).next("a1")["pair"] is None
     assert start(1).revisit("a1")["pair"] == pair
     assert start(1).next("a1")["pair"] == pair
 
 
 def test_people_share_the_work_except_for_the_overlap(start, output):
-    desk = start(20, overlap=0.1, votes_per_pair=1)
-    while busy := [name for name in ("a1", "a2") if desk.next(name)["pair"]]:
+    queue = start(20, overlap=0.1, votes_per_pair=1)
+    while busy := [name for name in ("a1", "a2") if queue.next(name)["pair"]]:
         for name in busy:
-            answer(desk, name)
+            answer(queue, name)
     ids = [vote.id for vote in read_comparisons(output)]
     assert len(set(ids)) == 20
-    assert {i for i in ids if ids.count(i) == 2} == {desk.pairs[9].id, desk.pairs[19].id}
+    assert {i for i in ids if ids.count(i) == 2} == {queue.pairs[9].id, queue.pairs[19].id}
 
 
 def test_a_pair_on_an_abandoned_screen_is_offered_again(start):
-    desk = start(3)
-    desk.clock = lambda: 0
-    first = desk.next("a1")["pair"]["turns"]
-    assert desk.next("a2")["pair"]["turns"] != first
-    desk.clock = lambda: HOLD_SECONDS
-    assert desk.next("a3")["pair"]["turns"] == first
+    queue = start(3)
+    queue.clock = lambda: 0
+    first = queue.next("a1")["pair"]["turns"]
+    assert queue.next("a2")["pair"]["turns"] != first
+    queue.clock = lambda: HOLD_SECONDS
+    assert queue.next("a3")["pair"]["turns"] == first
 
 
 def test_a_failed_write_leaves_the_file_and_the_pair_as_they_were(start, output, monkeypatch):
-    desk = start(3)
-    answer(desk, "a1")
-    before = output.read_bytes(), desk.next("a1")
+    queue = start(3)
+    answer(queue, "a1")
+    before = output.read_bytes(), queue.next("a1")
 
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        answer(desk, "a1")
-    assert (output.read_bytes(), desk.next("a1")) == before
+        answer(queue, "a1")
+    assert (output.read_bytes(), queue.next("a1")) == before
 
 
 def test_votes_from_elsewhere_and_the_files_mode_are_kept(start, output):
     earlier = '{"prompt": "p",  "replies": [{"text": "x"}, {"text": "y"}], "ranks": [1, 2]}'
     output.write_text(earlier)
     output.chmod(0o600)
-    desk = start(2)
-    pair = answer(desk, "a1")
+    queue = start(2)
+    pair = answer(queue, "a1")
     assert len(list(read_comparisons(output))) == 2
-    desk.undo("a1", pair["id"])
+    queue.undo("a1", pair["id"])
     assert output.read_text() == earlier + "\n"
     assert output.stat().st_mode & 0o777 == 0o600
 
@@ -165,14 +165,14 @@ def test_names_that_cannot_be_stored(start, name):
 
 
 def test_a_file_with_two_spellings_of_a_name_opens_as_one_person(start, output):
-    desk = start(3)
-    first, _ = answer(desk, "Jos\u00e9"), answer(desk, "Jos\u00e9", "skip")
+    queue = start(3)
+    first, _ = answer(queue, "Jos\u00e9"), answer(queue, "Jos\u00e9", "skip")
     skips = output.with_name("votes.jsonl.skipped")
     output.write_text(output.read_text() + output.read_text().replace("\u00e9", "e\u0301"))
     skips.write_text(skips.read_text().replace("Jos\u00e9", "JOSE\u0301"))
     view = start(3).revisit("\u200ejos\u00e9")
     assert (view["voted"], view["skipped"], skips.read_text()) == (1, 0, "")
     assert len(list(read_comparisons(output))) == 2
-    desk = start(3)
-    desk.undo("Jos\u00e9", first["id"])
-    assert (output.read_text(), desk.votes.sum()) == ("", 0)
+    queue = start(3)
+    queue.undo("Jos\u00e9", first["id"])
+    assert (output.read_text(), queue.votes.sum()) == ("", 0)

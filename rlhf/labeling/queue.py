@@ -1,4 +1,4 @@
-"""Hands pairs to labellers and takes their answers. Memory changes only after the disk has."""
+"""The queue that assigns pairs to labellers and records their answers. It writes to disk before updating memory."""
 
 import time
 import unicodedata
@@ -19,18 +19,18 @@ from rlhf.labeling.store import Store
 from rlhf.validation import Validated, bounded
 
 RANKS = {"left": FIRST, "right": SECOND, "tie": TIE}
-LONGEST_NAME = 64
+MAX_NAME_LENGTH = 64
 MAX_LABELLERS = 1000
-HOLD_SECONDS = 600  # how long a pair on one person's screen goes to the back of the others' queues
+HOLD_SECONDS = 600  # for this long, a pair on one labeller's screen has lower priority for the others
 
 
 @dataclass(frozen=True)
 class LabelConfig(Validated):
-    """How the work is shared out.
+    """How pairs are assigned to labellers.
 
     Args:
         votes_per_pair: Stop offering a pair once it has this many votes. By default everybody may label everything.
-        overlap: The share of pairs that go to every labeller in their turn, so that agreement can be measured.
+        overlap: The fraction of pairs that go to every labeller, so that agreement can be measured.
         pairs_per_prompt: Use at most this many pairs of each prompt. By default, every two replies are a pair.
         seed: Seeds the order of the pairs and their sides.
     """
@@ -44,15 +44,15 @@ class LabelConfig(Validated):
 @dataclass
 class Labeller:
     name: str
-    spellings: list[str]  # of the name, in the records
-    # Whether each was a skip, by the pair's position, oldest first.
+    spellings: list[str]  # every spelling of the name in the stored records
+    # Maps each answered pair's position to whether it was skipped, oldest first.
     answers: dict[int, bool] = field(default_factory=dict)
     on_screen: int | None = None
     since: float = 0.0
 
 
-class Desk:
-    """Each call returns what that person's page shows next, which never holds a model's name. Not thread-safe."""
+class LabelQueue:
+    """Each method returns the next state of that labeller's page, which never names a model. Not thread-safe."""
 
     def __init__(self, pairs: Sequence[Pair], store: Store, config: LabelConfig) -> None:
         self.pairs, self.store, self.config, self.clock = pairs, store, config, time.monotonic
@@ -73,7 +73,7 @@ class Desk:
             raise UserError(f"The choice must be {', '.join(RANKS)} or skip.")
         if position is None:
             return self._view(person, "Not saved: that pair is no longer in this round")
-        if position in person.answers:  # from a second tab, or sent again after its answer was lost
+        if position in person.answers:  # from a second tab, or a retry after the response was lost
             return self._view(person, "Not saved: you had already answered that pair, and the first answer stands")
         pair = self.pairs[position]
         meta = {"time": datetime.now(UTC).isoformat(timespec="microseconds"), "seconds": round(seconds, 1)}
@@ -86,7 +86,7 @@ class Desk:
         return self._view(person)
 
     def undo(self, name: str, shown: str) -> dict[str, Any]:
-        """Take back an answer and show its pair again. The page says which, so that a repeat takes back no other."""
+        """Remove an answer and show its pair again. The request names the pair, so that a retry is harmless."""
         person = self._labeller(name)
         position, _ = self._find(shown)
         if position is None or position not in person.answers:
@@ -99,25 +99,25 @@ class Desk:
         return self._view(person)
 
     def revisit(self, name: str) -> dict[str, Any]:
-        """Put the pairs that this person skipped back in their queue, unless others have given them their votes."""
-        person, wanted = self._labeller(name), self._wanted()
-        reopened = [position for position, skipped in person.answers.items() if skipped and wanted[position]]
+        """Put the pairs that this labeller skipped back in their queue, except those that now have enough votes."""
+        person, available = self._labeller(name), self._needs_votes()
+        reopened = [position for position, skipped in person.answers.items() if skipped and available[position]]
         self.store.skips.remove(person.spellings, {self.pairs[position].id for position in reopened})
         for position in reopened:
             del person.answers[position]
         return self._view(person)
 
     def _resume(self) -> None:
-        found = []
-        for ledger in (self.store.votes, self.store.skips):
-            for record in ledger.records():
+        entries = []
+        for file in (self.store.votes, self.store.skips):
+            for record in file.records():
                 position = self.position.get(str(record.get("id")))
                 name, meta = record.get("annotator"), record.get("meta")
                 if position is not None and isinstance(name, str):
                     when = str(meta.get("time")) if isinstance(meta, dict) else ""
-                    found.append((when, position, name, ledger is self.store.skips))
-        for _, position, name, skipped in sorted(found, key=lambda entry: entry[0]):
-            # The stored spelling goes on, so that a person's earlier and later votes have one annotator.
+                    entries.append((when, position, name, file is self.store.skips))
+        for _, position, name, skipped in sorted(entries, key=lambda entry: entry[0]):
+            # Keep using the stored spelling, so that a labeller's earlier and later votes have the same annotator.
             person = self.labellers.setdefault(_name_key(name), Labeller(name, []))
             if name not in person.spellings:
                 person.spellings.append(name)
@@ -130,35 +130,35 @@ class Desk:
 
     def _labeller(self, name: str) -> Labeller:
         name, key = unicodedata.normalize("NFC", " ".join(name.split())), _name_key(name)
-        if not key or len(name) > LONGEST_NAME or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
-            raise UserError(f"Give a name of 1 to {LONGEST_NAME} printable characters.")
+        if not key or len(name) > MAX_NAME_LENGTH or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
+            raise UserError(f"Give a name of 1 to {MAX_NAME_LENGTH} printable characters.")
         if key not in self.labellers and len(self.labellers) >= MAX_LABELLERS:
             raise UserError(f"One output takes at most {MAX_LABELLERS:,} labellers. Use a name that it already has.")
         return self.labellers.setdefault(key, Labeller(name, [name]))
 
-    def _wanted(self) -> NDArray[np.bool_]:
+    def _needs_votes(self) -> NDArray[np.bool_]:
         return self.for_everybody | (self.votes < (self.config.votes_per_pair or np.inf))
 
     def _open_to(self, person: Labeller) -> NDArray[np.bool_]:
-        wanted = self._wanted()
+        available = self._needs_votes()
         if person.on_screen is not None:
-            wanted[person.on_screen] = True
-        wanted[list(person.answers)] = False
-        return wanted
+            available[person.on_screen] = True
+        available[list(person.answers)] = False
+        return available
 
-    def _pick(self, wanted: NDArray[np.bool_]) -> int | None:
-        """The first of the pairs with the fewest votes, so that several people cover more ground than one."""
+    def _pick(self, available: NDArray[np.bool_]) -> int | None:
+        """The first open pair with the fewest votes, so that labellers cover different pairs."""
         load = self.votes.astype(float)
         for other in self.labellers.values():
             if other.on_screen is not None and self.clock() - other.since < HOLD_SECONDS:
                 load[other.on_screen] += 1
         load[self.for_everybody] = 0
-        return int(np.where(wanted, load, np.inf).argmin()) if wanted.any() else None
+        return int(np.where(available, load, np.inf).argmin()) if available.any() else None
 
     def _view(self, person: Labeller, notice: str | None = None) -> dict[str, Any]:
-        wanted = self._open_to(person)
-        if person.on_screen is None or not wanted[person.on_screen]:
-            person.on_screen, person.since = self._pick(wanted), self.clock()
+        available = self._open_to(person)
+        if person.on_screen is None or not available[person.on_screen]:
+            person.on_screen, person.since = self._pick(available), self.clock()
         skipped = [position for position, is_skip in person.answers.items() if is_skip]
         return {
             "name": person.name,
@@ -166,14 +166,14 @@ class Desk:
             "last": self.pairs[next(reversed(person.answers))].id if person.answers else None,
             "voted": len(person.answers) - len(skipped),
             "skipped": len(skipped),
-            "covered": int((~self._wanted()[skipped]).sum()),  # skipped here, and since voted on by others
+            "covered": int((~self._needs_votes()[skipped]).sum()),  # skipped here, and since voted on by others
             "file": self.store.votes.path.name if person.on_screen is None else None,
-            "remaining": int(wanted.sum()),
+            "remaining": int(available.sum()),
             "notice": notice,
         }
 
     def _blind(self, pair: Pair, person: Labeller) -> dict[str, Any]:
-        """The id carries the sides, so a vote means what was on the screen even after a restart with another seed."""
+        """The id records which side is which, so a vote is read correctly even after a restart with another seed."""
         flipped = int(id_of(self.config.seed, _name_key(person.name), pair.id), 16) % 2 == 1
         left, right = pair.shown(flipped)
         shown = f"{pair.id}-flipped" if flipped else pair.id
