@@ -1,4 +1,4 @@
-"""`rlhf import`: labels in any known layout to comparisons, with a summary of how good they are."""
+"""`rlhf import`: convert preference data in any known format to comparisons, and summarise the labels' quality."""
 
 import json
 import operator
@@ -33,15 +33,12 @@ def main(name: str, arguments: list[str]) -> None:
         tally = import_comparisons(source, options.output, to=options.to, overwrite=options.overwrite, observe=observe)
         quality = summary.quality()
     if options.json:
-        print(
-            json.dumps(
-                tally.as_dict() | {"places": tally.places, "warnings": tally.warnings, "summary": asdict(quality)}
-            )
-        )
+        details = {"places": tally.places, "warnings": tally.warnings, "summary": asdict(quality)}
+        print(json.dumps(tally.as_dict() | details))
         return
     examples = [line for comparison in summary.examples for line in _example(comparison)]
     use = "TRL's trainers read it" if options.to == "pairs" else "To train on it, make it a recipe's reward.data"
-    lines = [*_account(tally), "", *_findings(quality), "", *examples, f"Wrote {options.output}. {use}."]
+    lines = [*_count_lines(tally), "", *_quality_lines(quality), "", *examples, f"Wrote {options.output}. {use}."]
     show("\n".join(lines))
 
 
@@ -56,20 +53,19 @@ def _parser(name: str) -> Parser:
     return parser
 
 
-def _account(tally: Tally) -> list[str]:
+def _count_lines(tally: Tally) -> list[str]:
     lines = [f"Read {tally.read:,} votes: kept {tally.kept:,}, dropped {tally.dropped.total():,}."]
     for reason, count in tally.dropped.most_common():
         places = tally.places[reason]
-        lines.append(
-            f"  {count:,} {reason}: {', '.join(places)}{', ...' if count > len(places) == PLACES_KEPT else ''}"
-        )
+        more = ", ..." if count > len(places) == PLACES_KEPT else ""
+        lines.append(f"  {count:,} {reason}: {', '.join(places)}{more}")
     if tally.shortened:
         lines.append(f"  {tally.shortened:,} kept without a missing reply")
     return lines + [f"Warning: {warning}." for warning in tally.warnings]
 
 
-def _findings(quality: LabelQuality) -> list[str]:
-    found = {
+def _quality_lines(quality: LabelQuality) -> list[str]:
+    metrics = {
         "prompts": f"{quality.prompts:,}",
         "votes": f"{quality.votes:,}",
         "pairs of replies": f"{quality.pairs:,}",
@@ -79,23 +75,25 @@ def _findings(quality: LabelQuality) -> list[str]:
         "cycles": f"{quality.cycles:,} (prompts whose votes fit no order)",
     }
     if quality.first_wins is not None:
-        found["first reply wins"] = f"{quality.first_wins:.1%}"
+        metrics["first reply wins"] = f"{quality.first_wins:.1%}"
     if quality.first_wins == 1:
-        found["first reply wins"] += " (as it should, if the file lists the winner first)"
+        metrics["first reply wins"] += " (as it should, if the file lists the winner first)"
     if quality.longer_wins is not None:
-        found["longer reply wins"] = f"{quality.longer_wins:.1%}"
-    found["labellers"] = f"{quality.labellers:,}" if quality.labellers else "not named"
+        metrics["longer reply wins"] = f"{quality.longer_wins:.1%}"
+    metrics["labellers"] = f"{quality.labellers:,}" if quality.labellers else "not named"
     if quality.agreement is None:
-        found["agreement"] = "unknown: no pair has votes from two named labellers"
+        metrics["agreement"] = "unknown: no pair has votes from two named labellers"
     else:
         alpha = "undefined" if quality.alpha is None else f"{quality.alpha:.3f}"
-        found["agreement"] = f"{quality.agreement:.1%} on {quality.shared_pairs:,} pairs; Krippendorff's alpha {alpha}"
+        metrics["agreement"] = (
+            f"{quality.agreement:.1%} on {quality.shared_pairs:,} pairs; Krippendorff's alpha {alpha}"
+        )
     if quality.least_agreeing:
-        found["agree least"] = ", ".join(
+        metrics["agree least"] = ", ".join(
             f"{excerpt(who.name, EXCERPT)} ({who.agreement:.0%} on {who.shared_pairs:,} pairs)"
             for who in quality.least_agreeing
         )
-    return [f"{name:<19}{value}" for name, value in found.items()]
+    return [f"{name:<19}{value}" for name, value in metrics.items()]
 
 
 def _example(comparison: Comparison) -> list[str]:

@@ -1,4 +1,4 @@
-"""`rlhf init`: a commented recipe and sample data to edit."""
+"""`rlhf init`: write a commented recipe and sample data for the user to edit."""
 
 import shlex
 import shutil

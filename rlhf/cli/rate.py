@@ -41,7 +41,7 @@ def main(name: str, arguments: list[str]) -> None:
 
 
 def table(board: Leaderboard) -> str:
-    """Names come last and whole, so that no width of terminal or of character can cut them or shift a column."""
+    """Model names go in the last column, untruncated, so that long or wide names cannot misalign the others."""
     lines = [board.title, "", f"{'#':>3}  {'rating':>6}  {f'{LEVEL:.0%} interval':>14}  {'votes':>9}  model"]
     for place, r in enumerate(board.ratings, 1):
         name = " ".join(r.name.split())

@@ -1,4 +1,4 @@
-"""Which columns of a row hold its prompt and its answer: those that the user named, or the obvious ones."""
+"""Find the columns that hold a row's prompt and reply: those that the user named, or those with well-known names."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ def named_columns(sample: Row, source: DataSource, setting: str) -> list[str]:
 
 
 def only_column(sample: Row, candidates: tuple[str, ...], setting: str) -> str | None:
-    """The one column with an obvious name. With two, the choice is the user's."""
+    """The column that has one of the candidate names, if any. If several do, the user must choose."""
     found = list(dict.fromkeys(column for name in candidates if (column := sample.column(name)) is not None))
     if len(found) > 1:
         raise UserError(f"{sample.place}: any of {shown(found)} could be the {setting}. Choose with {flag(setting)}.")
@@ -38,8 +38,8 @@ def no_column(sample: Row, setting: str) -> UserError:
     )
 
 
-def optional_column(sample: Row, source: DataSource, setting: str, obvious: tuple[str, ...]) -> str | None:
-    return next(iter(named_columns(sample, source, setting)), None) or sample.column(*obvious)
+def optional_column(sample: Row, source: DataSource, setting: str, known_names: tuple[str, ...]) -> str | None:
+    return next(iter(named_columns(sample, source, setting)), None) or sample.column(*known_names)
 
 
 def annotator_column(sample: Row, source: DataSource) -> str | None:
@@ -64,7 +64,7 @@ class _Layout:
 
 
 class PromptColumns:
-    """Reads rows' prompts. JSON rows may lack optional fields, so each set of fields is looked at once."""
+    """Reads each row's prompt. JSON rows may omit fields, so the columns are resolved once for each set of fields."""
 
     def __init__(self, sample: Row, source: DataSource, default: list[str] | None = None) -> None:
         self.source = source
@@ -72,6 +72,13 @@ class PromptColumns:
         self.system = named_columns(sample, source, "system")
         self.layouts: dict[tuple[str, ...], _Layout] = {}
         self.columns = self._layout(sample).main
+
+    @classmethod
+    def required(cls, sample: Row, source: DataSource, default: list[str] | None = None) -> "PromptColumns":
+        """Like the constructor, but a file with no prompt column is an error."""
+        if not (prompt := cls(sample, source, default)).columns:
+            raise no_column(sample, "prompt")
+        return prompt
 
     def read(self, row: Row) -> Prompt:
         layout = self._layout(row)
@@ -86,25 +93,21 @@ class PromptColumns:
             return prompt
         if layout.history and isinstance(history := row.get(layout.history), list):  # Alpaca's [[question, answer]]
             earlier = (zip(("user", "assistant"), sequence(pair), strict=False) for pair in history)
-            prompt = [turn(role, text(said)) for pair in earlier for role, said in pair] + prompt
-        if (
-            layout.system
-            and not is_blank(system := row.get(layout.system))
-            and prompt
-            and prompt[0]["role"] != "system"
-        ):
+            prompt = [turn(role, text(content)) for pair in earlier for role, content in pair] + prompt
+        system = row.get(layout.system)
+        if not is_blank(system) and prompt and prompt[0]["role"] != "system":
             prompt.insert(0, turn("system", text(system)))
         return prompt
 
     def _layout(self, row: Row) -> _Layout:
         if (layout := self.layouts.get(key := tuple(row.fields))) is None:
-            main, context = (self.named, []) if self.named else self._obvious(row)
+            main, context = (self.named, []) if self.named else self._infer(row)
             system = self.system[0] if self.system else row.column(*names.SYSTEM)
             is_conversation = len(main) == 1 and main[0] == row.column(*names.CONVERSATION) and not self.source.prompt
             layout = self.layouts[key] = _Layout(main, context, system, row.column("history"), is_conversation)
         return layout
 
-    def _obvious(self, row: Row) -> tuple[list[str], list[str]]:
+    def _infer(self, row: Row) -> tuple[list[str], list[str]]:
         context = [column for column in map(row.column, names.CONTEXT) if column and column != self.source.reply]
         if main := only_column(row, names.PROMPT, "prompt"):
             return [main], context

@@ -1,4 +1,4 @@
-"""Questions and answers, conversations and plain text, as replies to imitate or as prompts alone."""
+"""Read questions and answers, conversations and plain text, either as SFT demonstrations or as prompts."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -9,10 +9,10 @@ from rlhf.data.feedback import Feedback
 from rlhf.data.messages import (
     as_context,
     check_prompt,
-    continued,
     conversation,
     is_conversation,
     is_cut_off,
+    join_turns,
     reply_of,
     split_reply,
 )
@@ -22,8 +22,8 @@ from rlhf.data.source import DataSource
 from rlhf.data.turn_lists import conversation_in, has_turn_lists
 
 
-class Questions:
-    """The Q&A layout of one file."""
+class DemonstrationReader:
+    """Reads the rows of one file that holds no preference labels."""
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         self.sample, self.source = sample, source
@@ -39,7 +39,7 @@ class Questions:
             raise Unusable("empty reply")
         if str(row.get("weight")).strip() in ("0", "0.0"):
             raise Unusable("weight 0")
-        if prompt or self.source.feedback:  # beside plain text, a label is the text's class
+        if prompt or self.source.feedback:  # in plain text with no prompt, a label is a class rather than feedback
             self.feedback.check(row, [*self.columns.columns, column])
         yield Demonstration.of(prompt, reply, is_cut_off(row))
 
@@ -57,37 +57,37 @@ class Questions:
         value = None if column is None else row.need(column)
         prompt: Prompt
         if column and self.turn_lists:
-            prompt, reply = _last_learnt(conversation_in(row, column))
+            prompt, reply = _split_last_trained(conversation_in(row, column))
         elif isinstance(value, list | dict):
-            prompt, reply = _last_learnt(continued(self._context(row) if main else [], conversation(value)))
+            prompt, reply = _split_last_trained(join_turns(self._context(row) if main else [], conversation(value)))
         elif self._is_plain_text(column):
             return "", Reply(text(row.need(column or main[0])))
         elif not main:
             raise no_column(self.sample, "prompt")
         elif column is None:
-            prompt, reply = _last_learnt(self._whole(self.columns.read(row), row))
+            prompt, reply = _split_last_trained(self._through_last_reply(self.columns.read(row), row))
         else:
             prompt = self._context(row)
             if self.source.reply and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
-                prompt.pop()  # the named column takes the place of the conversation's own reply
+                prompt.pop()  # the named column replaces the conversation's last reply
             reply = reply_of(value, prompt)
         check_prompt(prompt)
         return prompt, reply
 
     def _context(self, row: Row) -> Prompt:
-        """The prompt beside a completion, which alone is learnt. Alpaca's `history` is there to be learnt too."""
+        """The prompt of a prompt-completion row. Its assistant turns get no loss, except in Alpaca's `history`."""
         prompt = self.columns.read(row)
         return prompt if isinstance(prompt, str) or len(prompt) < 2 or row.has("history") else as_context(prompt)
 
     def _is_plain_text(self, column: str | None) -> bool:
-        """Answers whose questions are under an unknown name must not pass for plain text."""
+        """A reply column alone is not enough: the prompts may be in a column whose name is not recognised."""
         main = self.columns.columns
         if column is None or main == [column]:
             return [plain(name) for name in main] == ["text"]
         return not main and not self.source.is_chat and bool(self.source.reply)
 
-    def _whole(self, prompt: Prompt, row: Row) -> list[Message]:
-        """A conversation that holds its own reply, without any last question that got none."""
+    def _through_last_reply(self, prompt: Prompt, row: Row) -> list[Message]:
+        """A conversation that includes its reply, without any unanswered turns at the end."""
         if isinstance(prompt, list) and (self.conversation or any(turn["role"] == "assistant" for turn in prompt)):
             while prompt and prompt[-1]["role"] != "assistant":
                 prompt.pop()
@@ -105,22 +105,22 @@ class Questions:
         return None if self.conversation and is_blank(row.get(column)) else column
 
     def _has_own_reply(self, row: Row) -> bool:
-        """Beside a whole conversation, an `answer` is the short reference answer, and not one more turn."""
-        beside = [value for column in _like_replies(tuple(row.fields)) if not is_blank(value := row.fields[column])]
-        if not beside or any(map(is_conversation, beside)):
+        """Whether the conversation ends with a reply. If so, an `answer` column is a reference answer, not a turn."""
+        answers = [value for column in _reply_like(tuple(row.fields)) if not is_blank(value := row.fields[column])]
+        if not answers or any(map(is_conversation, answers)):
             return False
         return [message["role"] for message in conversation(row.get(self.conversation))[-1:]] == ["assistant"]
 
 
 @lru_cache(maxsize=256)
-def _like_replies(columns: tuple[str, ...]) -> list[str]:
+def _reply_like(columns: tuple[str, ...]) -> list[str]:
     return [column for column in columns if plain(column) in names.REPLY]
 
 
-def _last_learnt(messages: list[Message]) -> tuple[list[Message], Reply]:
-    """The last turn to imitate, and what came before it."""
-    split_reply(messages)
-    learnt = [at for at, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight", 1)]
-    if not learnt:
+def _split_last_trained(messages: list[Message]) -> tuple[list[Message], Reply]:
+    """Split at the last assistant turn that gets loss, into the prompt before it and that reply."""
+    split_reply(messages)  # raises unless the conversation ends with a reply
+    trained = [i for i, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight", 1)]
+    if not trained:
         raise Unusable("every reply has weight 0")
-    return messages[: learnt[-1]], Reply.of(messages[learnt[-1]])
+    return messages[: trained[-1]], Reply.of(messages[trained[-1]])

@@ -1,4 +1,4 @@
-"""Prompts and demonstrations as token ids. A prompt has the same ids in every stage that trains a policy."""
+"""Tokenise prompts and demonstrations. A prompt gets the same token ids in every stage that trains a policy."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,29 +12,33 @@ import numpy as np
 from rlhf.config import MIN_NEW_TOKENS
 from rlhf.data.parsing import ReplyParser
 from rlhf.data.records import Demonstration, Message, Prompt, Reply, replies_of
-from rlhf.data.template import BREAK, ChatTemplate
+from rlhf.data.template import ESCAPE, ChatTemplate
 
 MEASURED_ROWS = 1000
-SPELLED = "with the name of a special token, which is read as text"
+SPECIAL_TOKEN_NOTE = "with the name of a special token, which is read as text"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TokenSequence:
-    """Tokens, and the positions at which a model's output is read. Position p predicts `ids[p + 1]`."""
+    """Token ids with a loss mask.
+
+    `output_positions` is the loss mask, as indices: the positions whose outputs are used. For a policy, position p
+    predicts `ids[p + 1]`. For a reward model, it is the one position at which the score is read.
+    """
 
     ids: np.ndarray
     output_positions: np.ndarray
-    segments: np.ndarray | None = None  # an encoder's token types
+    segments: np.ndarray | None = None  # `token_type_ids`, for BERT-style models
 
     @classmethod
     def of_completion(cls, prompt: list[int], reply: list[int]) -> "TokenSequence":
-        """Read where each of the reply's tokens is predicted."""
+        """A sequence whose loss mask covers the reply's tokens."""
         ids = np.array(prompt + reply, dtype=np.int32)
         return cls(ids, np.arange(len(prompt) - 1, len(ids) - 1, dtype=np.int32))
 
     @property
     def inputs(self) -> np.ndarray:
-        """The tokens that a decoder must see: what follows the last position read cannot change it."""
+        """The input to a causal model. Tokens after the last output position cannot affect it, so they are left off."""
         return self.ids[: self.output_positions[-1] + 1]
 
     @property
@@ -45,13 +49,13 @@ class TokenSequence:
 class EncodedPrompt(NamedTuple):
     prompt: Prompt
     ids: list[int]
-    columns: dict[str, Any]  # of its row, for rewards
+    columns: dict[str, Any]  # the columns of its row that reward functions need
 
 
-def newest_turns(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
+def drop_oldest_turns(prompt: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
     """Drop the fewest old turns that make the prompt fit. The system prompt and the last user turn always stay."""
     system = prompt[:1] if prompt[0]["role"] == "system" else []
-    starts = [at for at, message in enumerate(prompt) if message["role"] == "user"]
+    starts = [i for i, message in enumerate(prompt) if message["role"] == "user"]
     if not starts:
         return prompt
 
@@ -63,7 +67,7 @@ def newest_turns(prompt: list[Message], fits: Callable[[list[Message]], bool]) -
 
 
 class Encoder:
-    """A tokenizer with its chat template, and the limit on a prompt and reply together."""
+    """A tokenizer and its chat template. `max_length` limits the tokens of a prompt and its reply together."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self.tokenizer = tokenizer
@@ -75,19 +79,19 @@ class Encoder:
         return ReplyParser(self.template)
 
     def tokens(self, rendered: str) -> list[int]:
-        """Of a template's text. It is encoded in pieces, so that what only spells a control token cannot become one."""
-        first, *rest = rendered.split(BREAK)
-        return self._encoded(first) + [token for piece in rest for token in self._continuing(piece)]
+        """Tokenise a rendered template. Splitting at each `ESCAPE` keeps escaped control tokens as ordinary text."""
+        first, *rest = rendered.split(ESCAPE)
+        return self._encoded(first) + [token for piece in rest for token in self._continuation_tokens(piece)]
 
     def text_tokens(self, text: str) -> list[int]:
-        """Of raw text, in which nothing is a special token."""
+        """Tokenise raw text, treating the names of special tokens as ordinary text."""
         return self._encoded(text, split_special_tokens=True)
 
     def _encoded(self, text: str, **options: Any) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options)
 
-    def _continuing(self, rendered: str) -> list[int]:
-        """Of text that follows other text. SentencePiece would put a space before it if it stood alone."""
+    def _continuation_tokens(self, rendered: str) -> list[int]:
+        """Tokenise text that follows other text, without the leading space that SentencePiece would add."""
         for before in ("\n", "."):
             start, whole = self._encoded(before), self.tokens(before + rendered)
             if whole[: len(start)] == start:
@@ -96,23 +100,24 @@ class Encoder:
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """What the tokenizer puts before plain text. A chat template writes its own."""
+        """The BOS token, if the tokenizer adds one to raw text. A chat template writes its own."""
         first = self.tokenizer.encode("a")[:1]
         return first if first == [self.tokenizer.bos_token_id] else []
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """The token with which the template ends a reply, and then any other that ends one with tool calls."""
-        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys([self.template.end, self.template.call_end])))
+        """The stop tokens: the one that ends a reply, then the one that ends a tool call, if it is different."""
+        tokens = [self.template.end_token, self.template.call_end_token]
+        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(tokens)))
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            # Something must predict a document's first token: the separator that came before it in pretraining.
+            # An empty prompt still needs a token to predict from. In pretraining, EOS came before each document.
             return self.start_ids + self.text_tokens(prompt) or [self.tokenizer.eos_token_id]
-        return self.tokens(self.template.render(self.lifted(prompt), open_turn=True))
+        return self.tokens(self.template.render_prompt(self.parse_tags(prompt)))
 
     def fit_prompt(self, prompt: Prompt, reply_tokens: int) -> tuple[list[int] | None, bool]:
-        """A prompt's ids with room for a reply, or None if it cannot have that; and whether it was shortened."""
+        """The prompt's ids (None if `reply_tokens` more cannot fit after them), and whether it was truncated."""
         room = self.max_length - reply_tokens
         ids = self.prompt_ids(prompt)
         if len(ids) <= room:
@@ -120,103 +125,105 @@ class Encoder:
         if isinstance(prompt, str):
             kept = room - len(self.start_ids)
             return (self.start_ids + ids[-kept:] if kept > 0 else None), True
-        ids = self.prompt_ids(newest_turns(prompt, lambda turns: len(self.prompt_ids(turns)) <= room))
+        ids = self.prompt_ids(drop_oldest_turns(prompt, lambda turns: len(self.prompt_ids(turns)) <= room))
         return (ids if len(ids) <= room else None), True
 
     def demonstration(self, row: Demonstration) -> tuple[list[TokenSequence], bool]:
-        """Passages that read the assistant's tokens, none if no such token fits; and whether any text was lost."""
+        """Sequences with loss on the assistant's tokens (empty if none fit), and whether any text was truncated."""
         if not row.prompt:
             return self._document(row.reply, row.cut_off), False
         prompt, reply = row.prompt, row.whole_reply
         last = self.turn(prompt, reply)
-        shortened = len(last.ids) > self.max_length
-        if shortened and not isinstance(prompt, str):
-            prompt = newest_turns(prompt, lambda turns: len(self.turn(turns, reply).ids) <= self.max_length)
+        truncated = len(last.ids) > self.max_length
+        if truncated and not isinstance(prompt, str):
+            prompt = drop_oldest_turns(prompt, lambda turns: len(self.turn(turns, reply).ids) <= self.max_length)
             last = self.turn(prompt, reply)
         turns = [] if isinstance(prompt, str) else self._earlier_turns(prompt)
         sequences = []
         for sequence in _merged([*turns, last]):
-            # A cut reply gets no end token: that would teach the model to stop in mid-sentence.
-            read = sequence.output_positions[sequence.output_positions < self.max_length - 1]
-            if len(read):
-                sequences.append(TokenSequence(sequence.ids[: self.max_length], read))
-        return sequences, shortened
+            # A truncated reply gets no EOS token, which would teach the model to stop in mid-sentence.
+            positions = sequence.output_positions[sequence.output_positions < self.max_length - 1]
+            if len(positions):
+                sequences.append(TokenSequence(sequence.ids[: self.max_length], positions))
+        return sequences, truncated
 
     def alternatives(self, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[TokenSequence], bool]:
-        """A passage for each reply after one prompt, or none if that leaves no room; and whether any text was lost."""
+        """A sequence for each reply to one prompt (empty if there is no room), and whether any text was truncated."""
         sequences = [self.turn(prompt, reply) for reply in replies]
         if all(len(sequence.ids) <= self.max_length for sequence in sequences):
             return sequences, False
-        wanted = min(max(len(sequence.output_positions) for sequence in sequences), self.max_length * 3 // 4)
-        ids, _ = self.fit_prompt(prompt, wanted)
+        reply_tokens = min(max(len(sequence.output_positions) for sequence in sequences), self.max_length * 3 // 4)
+        ids, _ = self.fit_prompt(prompt, reply_tokens)
         if ids is None and not isinstance(prompt, str):
-            ids, _ = self.fit_prompt(newest_turns(prompt, lambda turns: False), 1)
+            ids, _ = self.fit_prompt(drop_oldest_turns(prompt, lambda turns: False), 1)
         if ids is None:
             return [], True
-        opening = self.prompt_ids(prompt)  # of which a reply that reasons may keep only a part
-        starts = [ids[: len(ids) - max(len(opening) - int(each.output_positions[0]) - 1, 0)] for each in sequences]
-        cut = (each.targets[: self.max_length - len(ids)].tolist() for each in sequences)
-        return list(map(TokenSequence.of_completion, starts, cut)), True
+        # A reply with reasoning may omit the end of the generation prompt, such as an empty <think> block.
+        prompt_length = len(self.prompt_ids(prompt))
+        omitted = [max(prompt_length - int(sequence.output_positions[0]) - 1, 0) for sequence in sequences]
+        prompts = [ids[: len(ids) - count] for count in omitted]
+        completions = [sequence.targets[: self.max_length - len(ids)].tolist() for sequence in sequences]
+        return list(map(TokenSequence.of_completion, prompts, completions)), True
 
     def reply_limit(self, rows: Iterable[Any]) -> int:
-        """A `max_new_tokens` within which replies like those of the first demonstrations or comparisons can end."""
-        replies = ((row.prompt, each) for row in islice(rows, MEASURED_ROWS) if row.prompt for each in replies_of(row))
+        """A default `max_new_tokens`: 1.5 times the 95th percentile of the reply lengths in the first rows."""
+        replies = ((row.prompt, r) for row in islice(rows, MEASURED_ROWS) if row.prompt for r in replies_of(row))
         lengths = [len(self.turn(prompt, reply).output_positions) for prompt, reply in replies] or [0]
         return max(MIN_NEW_TOKENS, min(int(1.5 * np.percentile(lengths, 95)), self.max_length * 3 // 4))
 
     def _earlier_turns(self, prompt: list[Message]) -> list[TokenSequence]:
-        return [self.turn(prompt[:at], Reply.of(prompt[at])) for at in _imitated(prompt)]
+        return [self.turn(prompt[:i], Reply.of(prompt[i])) for i in _trained_turns(prompt)]
 
     def turn(self, prompt: Prompt, reply: Reply) -> TokenSequence:
-        """The prompt's ids as a rollout has them, then the reply through its end token, unless it was cut off."""
+        """The prompt as tokenised for generation, then the completion, which ends in EOS unless it was cut off."""
         if isinstance(prompt, str):
             ids, whole = self.prompt_ids(prompt), self.start_ids + self.text_tokens(prompt + reply.text)
             rest = whole[len(ids) :] if whole[: len(ids)] == ids else self.text_tokens(reply.text)
             return TokenSequence.of_completion(
                 ids, rest if reply.cut_off and rest else [*rest, self.tokenizer.eos_token_id]
             )
-        opening, target, _ = self.template.turn(self.lifted(prompt), self.parser.lifted(reply))
-        ids, whole = self.tokens(opening), self.tokens(opening + target)
-        # Tokens can merge across the join, where the sampler has no choice but to begin a new one.
-        return TokenSequence.of_completion(
-            ids, whole[len(ids) :] if whole[: len(ids)] == ids else self._continuing(target)
-        )
+        prompt_text, completion, _ = self.template.turn(self.parse_tags(prompt), self.parser.parse_tags(reply))
+        ids, whole = self.tokens(prompt_text), self.tokens(prompt_text + completion)
+        # The tokenizer may merge tokens across the boundary, but generation always starts a new token there.
+        rest = whole[len(ids) :] if whole[: len(ids)] == ids else self._continuation_tokens(completion)
+        return TokenSequence.of_completion(ids, rest)
 
-    def lifted(self, prompt: list[Message]) -> list[Message]:
-        lift = self.parser.lifted
-        return [{**each, **lift(Reply.of(each)).message} if each["role"] == "assistant" else each for each in prompt]
+    def parse_tags(self, prompt: list[Message]) -> list[Message]:
+        """Apply `ReplyParser.parse_tags` to each assistant turn."""
+        parse = self.parser.parse_tags
+        return [{**turn, **parse(Reply.of(turn)).message} if turn["role"] == "assistant" else turn for turn in prompt]
 
     def remarks(self, prompt: Prompt, replies: Sequence[Reply] = ()) -> Iterator[str]:
-        """What a tally should say of a row: where the model will not read it as it was written."""
+        """Notes for the tally, on each way in which the model will not see this row as it was written."""
         if isinstance(prompt, str):
-            if self.parser.spelled.search(prompt + "".join(reply.text for reply in replies)):
-                yield SPELLED
+            if self.parser.control_names.search(prompt + "".join(reply.text for reply in replies)):
+                yield SPECIAL_TOKEN_NOTE
             return
-        turns = [(prompt[:at], Reply.of(prompt[at])) for at in _imitated(prompt)] * (len(replies) == 1)
-        turns = [(before, self.parser.lifted(reply)) for before, reply in [*turns, *((prompt, r) for r in replies)]]
+        turns = [(prompt[:i], Reply.of(prompt[i])) for i in _trained_turns(prompt)] * (len(replies) == 1)
+        turns = [(before, self.parser.parse_tags(reply)) for before, reply in [*turns, *((prompt, r) for r in replies)]]
         if any(reply.reasoning and self.template.turn(before, reply).lost_reasoning for before, reply in turns):
             yield "with reasoning that the chat template has no place for"
-        if "tools" in prompt[0] and not self.template.shows_tools(prompt):
+        if "tools" in prompt[0] and not self.template.renders_tools(prompt):
             yield "with tools that the chat template has no place for"
-        texts = [each["content"] for each in prompt if each["role"] != "assistant"] + [r.text for _, r in turns]
-        if any(map(self.parser.spelled.search, texts)):
-            yield SPELLED
+        texts = [turn["content"] for turn in prompt if turn["role"] != "assistant"] + [r.text for _, r in turns]
+        if any(map(self.parser.control_names.search, texts)):
+            yield SPECIAL_TOKEN_NOTE
 
     def _document(self, text: str, cut_off: bool) -> list[TokenSequence]:
         """Plain text in windows that overlap by one token, so that every token is predicted once."""
         ids = self.prompt_ids("") + self.text_tokens(text) + [self.tokenizer.eos_token_id] * (not cut_off)
         starts = range(0, len(ids) - 1, self.max_length - 1)
-        return [TokenSequence.of_completion(ids[at : at + 1], ids[at + 1 : at + self.max_length]) for at in starts]
+        return [TokenSequence.of_completion(ids[i : i + 1], ids[i + 1 : i + self.max_length]) for i in starts]
 
 
-def _imitated(prompt: list[Message]) -> list[int]:
-    """The places of the assistant's turns that answer something and have a weight."""
-    answers = (at for at in range(1, len(prompt)) if prompt[at - 1]["role"] in ("user", "tool"))
-    return [at for at in answers if prompt[at]["role"] == "assistant" and prompt[at].get("weight", 1)]
+def _trained_turns(prompt: list[Message]) -> list[int]:
+    """The indices of the assistant turns that get loss: those after a user or tool turn, unless their weight is 0."""
+    answers = (i for i in range(1, len(prompt)) if prompt[i - 1]["role"] in ("user", "tool"))
+    return [i for i in answers if prompt[i]["role"] == "assistant" and prompt[i].get("weight", 1)]
 
 
 def _merged(turns: list[TokenSequence]) -> list[TokenSequence]:
-    """Join each turn to the next where that continues it. Templates that rewrite past turns keep them apart."""
+    """Merge each turn's sequence into the next if it is a prefix of it. It is not if the template rewrites history."""
     sequences = turns[:1]
     for turn in turns[1:]:
         before = sequences[-1]

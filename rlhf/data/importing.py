@@ -1,4 +1,4 @@
-"""Labels in any known layout, written out as comparisons or as TRL's pairs."""
+"""Convert preference data in any known format to our comparisons or to TRL's pairs."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,10 +21,10 @@ def import_comparisons(
     overwrite: bool = False,
     observe: Callable[[Comparison], None] | None = None,
 ) -> Tally:
-    """Write the votes in `data` to a JSON Lines file, and return the account of them.
+    """Write the votes in `data` to a JSON Lines file, and return the counts of kept and dropped votes.
 
     Args:
-        data: Anything that `read_comparisons` reads. A DataSource, or a dict of its keys, carries the flags.
+        data: Anything that `read_comparisons` reads. To pass settings, use a DataSource or a dict of its keys.
         output: The file to write. It appears only if the whole import succeeds.
         to: Our record, or TRL's chosen and rejected, which cannot hold ties.
         overwrite: Whether to replace an existing output. An input is never replaced.

@@ -1,4 +1,4 @@
-"""Conversations in their many spellings, brought to the messages that chat templates take."""
+"""Normalise conversations from many formats into the messages that chat templates take."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from rlhf.data.records import Message, Prompt, Reply
-from rlhf.data.row import Malformed, Row, Unusable, brief, is_blank, is_true, sequence, text
+from rlhf.data.row import Malformed, Row, Unusable, is_blank, is_true, sequence, short_repr, text
 from rlhf.data.tools import tool_calls_of, tools_of
 
 ROLES = {
@@ -16,7 +16,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
-CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's, whose text is the call as JSON
+CALL_ROLES = ("function_call", "tool_call")  # in ShareGPT, the text of such a turn is the call as JSON
 REASONING = ("reasoning_content", "thinking", "reasoning")
 WEIGHTS = ("weight", "loss", "train")
 SPEAKER = re.compile(r"\n\n(Human|Assistant):")
@@ -28,7 +28,7 @@ def turn(role: str, content: str) -> Message:
 
 
 def _stripped(content: str) -> str:
-    """Without white space around it, but for indented code: a tab, four spaces, or two if another line has them."""
+    """Strip white space, but keep a first indent that looks like code: a tab, four spaces, or a repeated two."""
     rest = content.strip()
     if not rest or content[0] == rest[0]:
         return rest
@@ -46,14 +46,14 @@ def shown_turn(message: Message) -> str:
 
 
 def as_context(prompt: Prompt) -> Prompt:
-    """The same prompt, of whose assistant's turns none is to be imitated."""
+    """The same prompt with weight 0 on its assistant turns, so that they get no loss."""
     if isinstance(prompt, str):
         return prompt
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in prompt]
 
 
 def with_tools(prompt: Prompt, tools: Any) -> Prompt:
-    """`tools` is a row's field."""
+    """Attach the tool schemas from a row's `tools` field to the prompt's first message."""
     if not tools or isinstance(prompt, str) or not prompt or not (schemas := tools_of(tools)):
         return prompt
     return [{**prompt[0], "tools": schemas}, *prompt[1:]]
@@ -68,15 +68,17 @@ def is_cut_off(row: Row) -> bool:
     return is_true(row.get("cut_off")) or row.get("finish_reason") == "length"
 
 
-def excerpt(said: Prompt, limit: int) -> str:
+def excerpt(content: Prompt, limit: int) -> str:
     """A text, or a conversation's last turn, on one line of at most `limit` characters."""
-    line = " ".join((said if isinstance(said, str) else said[-1]["content"]).split())
+    line = " ".join((content if isinstance(content, str) else content[-1]["content"]).split())
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
 
 def conversation(value: Any) -> list[Message]:
     return [
-        _message(each) for item in ([value] if isinstance(value, dict) else sequence(value)) for each in _turns(item)
+        _message(message)
+        for item in ([value] if isinstance(value, dict) else sequence(value))
+        for message in _turns(item)
     ]
 
 
@@ -97,28 +99,28 @@ def is_transcript(value: str) -> bool:
 
 
 def transcript_turns(transcript: str) -> list[Message]:
-    """Anthropic's turns, each after a blank line and "Human:" or "Assistant:"."""
+    """Parse Anthropic's HH format, where each turn starts with a blank line and "Human:" or "Assistant:"."""
     before, *parts = SPEAKER.split("\n\n" + transcript.lstrip())
     if before.strip():
-        raise Malformed(f"expected a transcript that starts with 'Human:', not {brief(transcript)}")
-    return [turn(ROLES[speaker.lower()], said) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
+        raise Malformed(f"expected a transcript that starts with 'Human:', not {short_repr(transcript)}")
+    return [turn(ROLES[speaker.lower()], content) for speaker, content in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def alternating(turns: list[Message]) -> list[Message]:
-    """A speaker's name inside a transcript's turn makes two of one role in a row, which chat templates refuse."""
+    """Merge consecutive turns of one role, which chat templates reject. A quoted "Human:" can produce them."""
     runs = groupby(turns, key=lambda message: message["role"])
     return [turn(role, "\n\n".join(message["content"] for message in run)) for role, run in runs]
 
 
 def _message(item: Any) -> Message:
     if not isinstance(item, dict) or not ("content" in item or "value" in item or "text" in item or "role" in item):
-        raise Malformed(f"expected a message with a role and content, not {brief(item)}")
+        raise Malformed(f"expected a message with a role and content, not {short_repr(item)}")
     role = text(item.get("role") or item.get("from")).strip().lower()
     content = _first(item, ("content", "value", "text"))
     if role in CALL_ROLES:
         role, content, item = "assistant", "", item | {"tool_calls": content}
     if role not in ROLES:
-        raise Malformed(f"a message has the role {brief(role)}; the roles are system, user, assistant and tool")
+        raise Malformed(f"a message has the role {short_repr(role)}; the roles are system, user, assistant and tool")
     if ROLES[role] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     parts = content if isinstance(content, list) else []
@@ -133,8 +135,8 @@ def _fields(role: str, item: dict[str, Any], parts: list[Any]) -> Any:
     if role == "tool":
         fields |= {name: text(item.get(name)) for name in ("name", "tool_call_id")}
     if role == "assistant":
-        thoughts = [text(_first(part, (*REASONING, "text"))) for part in parts if _is_thought(part)]
-        fields["reasoning_content"] = (text(_first(item, REASONING)) or "".join(thoughts)).strip()
+        reasoning = [text(_first(part, (*REASONING, "text"))) for part in parts if _is_reasoning(part)]
+        fields["reasoning_content"] = (text(_first(item, REASONING)) or "".join(reasoning)).strip()
         fields["tool_calls"] = tool_calls_of(item.get("tool_calls") or item.get("function_call"))
         fields["cut_off"] = is_cut_off(Row(item, ""))
     fields = {name: value for name, value in fields.items() if value}
@@ -146,24 +148,24 @@ def _first(item: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _is_masked(weight: Any) -> bool:
-    spelled = "1" if is_blank(weight) else str(weight).strip().lower().removesuffix(".0")
-    if spelled not in ("0", "false", "no", "1", "true", "yes"):
-        raise Malformed(f"a message's weight is {brief(weight)}; it must be 1 to learn the turn, or 0 not to")
-    return spelled in ("0", "false", "no")
+    value = "1" if is_blank(weight) else str(weight).strip().lower().removesuffix(".0")
+    if value not in ("0", "false", "no", "1", "true", "yes"):
+        raise Malformed(f"a message's weight is {short_repr(weight)}; it must be 1 to train on it, or 0 to mask it")
+    return value in ("0", "false", "no")
 
 
 def _are_parts(content: Any) -> bool:
     return isinstance(content, list) and bool(content) and all(isinstance(p, dict) and "type" in p for p in content)
 
 
-def _is_thought(part: Any) -> bool:
+def _is_reasoning(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in REASONING
 
 
 def _part(part: Any) -> str:
     if not isinstance(part, dict):
         return text(part)
-    if _is_thought(part):
+    if _is_reasoning(part):
         return ""
     if part.get("type", "text") not in ("text", "input_text", "output_text"):
         raise Unusable("holds content other than text")
@@ -171,20 +173,20 @@ def _part(part: Any) -> str:
 
 
 def as_prompt(value: Any, chat: bool) -> Prompt:
-    """Messages stay a conversation; plain text is the user's turn, or raw text if `chat` is false.
+    """Messages become a conversation. A string becomes a user turn, or stays raw text if `chat` is false.
 
-    A transcript that stops at an open "Assistant:" is a conversation too. One that goes on may be quoted in a question.
+    An HH transcript is parsed only if it ends with "Assistant:". Otherwise it may be a quotation in a question.
     """
     if isinstance(value, list | dict):
         return conversation(value)
-    said = text(value)
-    if chat and said.rstrip().endswith("\n\nAssistant:") and is_transcript(said):
-        return alternating(transcript_turns(said)[:-1])
-    return [turn("user", said)] if chat else said
+    content = text(value)
+    if chat and content.rstrip().endswith("\n\nAssistant:") and is_transcript(content):
+        return alternating(transcript_turns(content)[:-1])
+    return [turn("user", content)] if chat else content
 
 
-def continued(prompt: Prompt, turns: list[Message]) -> list[Message]:
-    """A prompt and the turns stored beside it, which either go on from it or are the whole conversation again."""
+def join_turns(prompt: Prompt, turns: list[Message]) -> list[Message]:
+    """Join a prompt and the turns in another column, which either continue it or repeat the whole conversation."""
     prompt = [turn("user", prompt)] if isinstance(prompt, str) else prompt
     if not prompt or not turns or turns[0]["role"] == "assistant":
         return prompt + turns
@@ -194,14 +196,14 @@ def continued(prompt: Prompt, turns: list[Message]) -> list[Message]:
 
 
 def split_reply(messages: list[Message]) -> tuple[list[Message], Message]:
-    """A conversation's last turn, which must be the assistant's, and what came before it."""
+    """Split a conversation into its prompt and its last turn, which must be the assistant's."""
     if not messages or messages[-1]["role"] != "assistant":
         raise Unusable("does not end with the assistant's reply")
     return messages[:-1], messages[-1]
 
 
 def split_replies(conversations: list[list[Message]]) -> tuple[list[Message], list[Message]]:
-    """The prompt that whole conversations share, and the last reply of each."""
+    """Split conversations into the prompt that they must share and the last reply of each."""
     prompts, replies = zip(*map(split_reply, conversations), strict=True)
     if any(prompt != prompts[0] for prompt in prompts):
         raise Unusable(DIFFERENT_PROMPTS)
@@ -221,7 +223,7 @@ def reply_of(value: Any, prompt: Prompt, model: str | None = None) -> Reply:
 
 
 def trimmed(reply: str, prompt: Prompt) -> str:
-    """White space at the start of raw text is part of it. Around a chat reply it is the template's business."""
+    """Strip a chat reply, since the template adds its own white space. A raw-text completion keeps all of it."""
     return reply if isinstance(prompt, str) else _stripped(reply)
 
 
@@ -235,7 +237,7 @@ def check_prompt(prompt: Prompt) -> None:
 
 
 def prompt_key(prompt: Prompt) -> Any:
-    """What a model reads of a prompt, in a form that can be hashed."""
+    """A hashable key that is equal for prompts that a model sees as the same."""
     return prompt if isinstance(prompt, str) else tuple([_message_key(message) for message in prompt])
 
 

@@ -1,4 +1,4 @@
-"""The column names that need no flags, in the plain spelling of `row.plain`."""
+"""Column names that are recognised without flags, normalised as by `row.plain`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -29,11 +29,11 @@ RIGHT_AND_WRONG = tuple(
     for right, wrong in (("correct", "incorrect"), ("correct", "wrong"), ("right", "wrong"), ("good", "bad"))
 )
 
-# What may stand beside a side's mark in a reply's column or in a vote: "Answer A", "left_reply".
+# Words that may accompany a side's mark in a column name or a vote, as in "Answer A" or "left_reply".
 WORDED_STEMS = (*REPLY[:6], "option", "candidate", "text", "result", "summary", "generation")
 REPLY_STEMS = (*WORDED_STEMS, "")
 
-# Each way of marking sides, in order. A mark means a position only within its own family.
+# A mark tells the compared replies apart: the "a" of `answer_a`. Each family lists its marks in order of position.
 MARKS = (
     tuple("abcdefgh"),
     ("left", "right"),
@@ -45,7 +45,7 @@ _MARK = "|".join(mark for family in MARKS for mark in family)
 
 
 def side_mark(name: str, stems: tuple[str, ...]) -> tuple[str, str] | None:
-    """The stem and the mark of a name such as `Answer B`, `left_score` or `answer_b_score`, given the stems."""
+    """Split a name such as `Answer B`, `left_score` or `answer_b_score` into one of the stems and a mark."""
     stem, name = "|".join(stems), plain(name)
     if match := re.fullmatch(f"({stem})({_MARK})", name):
         return match[1], match[2]
@@ -88,7 +88,7 @@ def marked_sets(columns: Iterable[str], stems: tuple[str, ...]) -> list[dict[str
 
 
 def is_known(name: str) -> bool:
-    """Whether a cell reads like the name of a column that some layout uses."""
+    """Whether a cell looks like a column name that some format uses."""
     whole = (*CONVERSATION, *PROMPT, *LAST_RESORT_PROMPT, *SYSTEM, *REPLY, *WINNER, *SCORE, *RANK, *MODEL, *ANNOTATOR)
     if plain(name) in (*whole, "rejected", "id") or any(plain(name) in pair for pair in RIGHT_AND_WRONG):
         return True

@@ -1,7 +1,7 @@
 """The readers behind every recipe's `data`. Each counts what it reads and drops in a `Tally`.
 
-With `chat=False`, as with that key in the data's own settings, plain questions are raw text to continue.
-`check` sees each conversation, and raises `Malformed` or `Unusable` for one that a model cannot read.
+With `chat=False`, here or in the data's settings, a string prompt is raw text to continue rather than a user turn.
+`check` is called on each conversation, and raises `Malformed` or `Unusable` if the model cannot take it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +10,12 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from rlhf.data.demonstrations import Questions
+from rlhf.data.demonstrations import DemonstrationReader
 from rlhf.data.formats import open_format, recognise
-from rlhf.data.formats.base import Absent, Outcome, voted_on
+from rlhf.data.formats.base import Absent, Outcome, without_absent_replies
 from rlhf.data.formats.record import Record, candidates
 from rlhf.data.messages import answered, check_prompt, prompt_key, row_tools, with_tools
-from rlhf.data.records import Candidates, Comparison, Demonstration, Message, Prompt, PromptRow
+from rlhf.data.records import Candidates, Comparison, Demonstration, Message, Prompt, PromptRow, replies_of
 from rlhf.data.reward_columns import NO_COLUMNS, RewardColumns
 from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, shown
 from rlhf.data.rows import IN_MEMORY, Data, as_source, files, reject
@@ -47,10 +47,11 @@ type Check = Callable[[list[Message]], None] | None
 def read_demonstrations(
     data: Data, tally: Tally | None = None, *, chat: bool = True, check: Check = None
 ) -> Iterator[Demonstration]:
-    """Questions and answers, conversations or plain text."""
+    """Read SFT data: questions and answers, conversations or plain text."""
 
     def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Demonstration]:
-        return counted(rows, _completed(Questions(sample, source).demonstrations, check), source, tally)
+        reader = DemonstrationReader(sample, source)
+        return parse_rows(rows, _with_tools_and_check(reader.demonstrations, check), source, tally)
 
     return _read(data, tally, read, _is_list_of(data, Demonstration), chat, check)
 
@@ -64,27 +65,27 @@ def read_comparisons(
     keep_ties: bool = True,
     check: Check = None,
 ) -> Iterator[Comparison]:
-    """Votes in any known format. The tally counts votes, of which a row may hold several.
+    """Read preference data in any known format. The tally counts votes, and a row may hold several.
 
-    Votes on identical replies teach a reward model nothing and are dropped. They do count in ratings: `keep_all`
-    keeps them.
+    Votes on identical replies teach a reward model nothing, so they are dropped. Ratings need them, and pass
+    `keep_all`.
     """
 
     def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Comparison]:
-        layout = open_format(sample, source)
+        file_format = open_format(sample, source)
 
         def votes(row: Row) -> list[Outcome]:
-            return [_checked(vote, tally, keep_all, keep_ties) for vote in layout.votes(row)]
+            return [_validate_vote(vote, tally, keep_all, keep_ties) for vote in file_format.votes(row)]
 
-        yield from counted(layout.gather(rows), _completed(votes, check), source, tally)
-        layout.finish()
-        tally.warnings += layout.warnings
+        yield from parse_rows(file_format.gather(rows), _with_tools_and_check(votes, check), source, tally)
+        file_format.finish()
+        tally.warnings += file_format.warnings
 
     return _read(data, tally, read, _is_list_of(data, Comparison), chat, check)
 
 
 def read_prompts(data: Data, tally: Tally | None = None, *, chat: bool = True) -> Iterator[Prompt]:
-    """Prompts alone, or those of Q&A or of votes. A prompt with several votes comes once.
+    """Read the prompts of a prompt-only, SFT or preference data set. A prompt with several votes is yielded once.
 
     A list of strings that do not name files is a list of plain questions.
     """
@@ -99,8 +100,8 @@ def read_prompt_rows(
     wanted: RewardColumns = NO_COLUMNS,
     check: Check = None,
 ) -> Iterator[PromptRow]:
-    """The same prompts, each with the columns that are wanted."""
-    if _is_bare(data):
+    """Like `read_prompts`, but each prompt comes with the columns in `wanted`, for reward functions."""
+    if _is_prompt_list(data):
         data = [{"prompt": prompt} for prompt in listed(data)]
     elif _is_list_of(data, RECORDS):
         wanted.check(Row({}, IN_MEMORY))
@@ -109,17 +110,17 @@ def read_prompt_rows(
 
 
 def prompt_columns(data: Data) -> Row:
-    """A row with the columns that these prompts come with."""
-    top = [] if _is_bare(data) or _is_list_of(data, RECORDS) else list(islice(all_rows(data), SAMPLE_ROWS))
+    """A sample row, to show which columns come with these prompts."""
+    top = [] if _is_prompt_list(data) or _is_list_of(data, RECORDS) else list(islice(all_rows(data), SAMPLE_ROWS))
     return Sample.of(top) if top else Row({}, IN_MEMORY)
 
 
-def _is_bare(data: Data) -> bool:
+def _is_prompt_list(data: Data) -> bool:
     return _is_list_of(data, (str, list)) and not any(isinstance(p, str) and has_file_type(p) for p in listed(data))
 
 
 def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidates]:
-    """Our record, with or without ranks."""
+    """Read prompts with their sampled replies, in our own format. Any ranks are ignored."""
 
     def read(sample: Sample, rows: Iterator[Row], source: DataSource, tally: Tally) -> Iterator[Candidates]:
         if not Record.recognises(sample):
@@ -127,13 +128,13 @@ def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidat
                 f"{sample.place}: expected `prompt` and a list of `replies`, as `rlhf sample` writes them; "
                 f"found {shown(sample.fields)}."
             )
-        return counted(rows, _completed(partial(_candidates, source), None), source, tally)
+        return parse_rows(rows, _with_tools_and_check(partial(_candidates, source), None), source, tally)
 
     return _read(data, tally, read, _is_list_of(data, Candidates))
 
 
 def holds_votes(source: DataSource) -> bool:
-    """Whether this is preference data, and not Q&A or replies that nobody has judged."""
+    """Whether this is preference data, rather than SFT data or unlabelled replies."""
     return _holds_votes(_sample(source), source)
 
 
@@ -143,7 +144,7 @@ def read_replies(source: DataSource, tally: Tally, *, chat: bool = True) -> Iter
         return read_comparisons(source, tally, chat=chat, keep_all=True)
     if Record.recognises(sample):
         return read_candidates(source, tally)
-    source = replace(source, feedback=source.feedback or NO_FEEDBACK)  # a bad reply has a score too
+    source = replace(source, feedback=source.feedback or NO_FEEDBACK)  # replies marked as bad are scored too
     return (Candidates(row.prompt, (row.whole_reply,)) for row in read_demonstrations(source, tally, chat=chat))
 
 
@@ -165,44 +166,43 @@ def _is_list_of(data: Data, kind: type | tuple[type, ...]) -> bool:
 
 
 def _read[T](
-    data: Data, tally: Tally | None, read: FileReader[T], ready: bool, chat: bool = True, check: Check = None
+    data: Data, tally: Tally | None, read: FileReader[T], are_records: bool, chat: bool = True, check: Check = None
 ) -> Iterator[T]:
     tally = Tally() if tally is None else tally
     kept = False
-    for record in _passed(data, tally, check) if ready else _from_files(data, tally, read, chat):
+    for record in _from_records(data, tally, check) if are_records else _from_files(data, tally, read, chat):
         kept = True
         yield record
     if not kept:
-        where = IN_MEMORY if ready else ", ".join(map(str, listed(as_source(data).path))) or IN_MEMORY
+        where = IN_MEMORY if are_records else ", ".join(map(str, listed(as_source(data).path))) or IN_MEMORY
         raise UserError(f"{where}: nothing usable: {tally}." if tally.read else f"{where}: there are no rows.")
 
 
-def _passed(records: Any, tally: Tally, check: Check) -> Iterator[Any]:
+def _from_records(records: Any, tally: Tally, check: Check) -> Iterator[Any]:
     for record in records:
         tally.read += 1
         try:
-            yield _readable(record, check)
+            yield _check_record(record, check)
         except (Malformed, Unusable) as reason:
             tally.drop(str(reason))
 
 
-def _completed(parse: Callable[[Row], Iterable[Any]], check: Check) -> Callable[[Row], Iterator[Any]]:
-    """`parse`, with the row's tools in each record, and each record checked."""
+def _with_tools_and_check(parse: Callable[[Row], Iterable[Any]], check: Check) -> Callable[[Row], Iterator[Any]]:
+    """Wrap `parse` so that each record gets its row's tools and is checked."""
 
     def complete(row: Row) -> Iterator[Any]:
         tools = row_tools(row)
         for record in parse(row):
             if tools and not isinstance(record, Unusable):
                 record = replace(record, prompt=with_tools(record.prompt, tools))
-            yield record if isinstance(record, Unusable) else _readable(record, check)
+            yield record if isinstance(record, Unusable) else _check_record(record, check)
 
     return complete
 
 
-def _readable(record: Any, check: Check) -> Any:
+def _check_record(record: Any, check: Check) -> Any:
     if check and not isinstance(record.prompt, str):
-        replies = [record.whole_reply] if isinstance(record, Demonstration) else getattr(record, "replies", ())
-        for conversation in [answered(record.prompt, reply) for reply in replies] or [record.prompt]:
+        for conversation in [answered(record.prompt, reply) for reply in replies_of(record)] or [record.prompt]:
             check(conversation)
     return record
 
@@ -214,10 +214,10 @@ def _from_files[T](data: Data, tally: Tally, read: FileReader[T], chat: bool) ->
             yield from read(Sample.of(top), chain(top, rows), source, tally)
 
 
-def counted[T](
+def parse_rows[T](
     rows: Iterable[Row], parse: Callable[[Row], Iterable[T | Unusable]], source: DataSource, tally: Tally
 ) -> Iterator[T]:
-    """What `parse` makes of each row, with every result, drop and malformed row entered in the tally."""
+    """Yield the records that `parse` finds in each row, counting kept, dropped and malformed ones in the tally."""
     for row in rows:
         try:
             results = list(parse(row))
@@ -234,7 +234,7 @@ def counted[T](
                 yield result
 
 
-def _checked(vote: Outcome, tally: Tally, keep_all: bool, keep_ties: bool) -> Outcome:
+def _validate_vote(vote: Outcome, tally: Tally, keep_all: bool, keep_ties: bool) -> Outcome:
     if isinstance(vote, Unusable):
         return vote
     if len(vote.replies) > MAX_REPLIES:
@@ -245,7 +245,7 @@ def _checked(vote: Outcome, tally: Tally, keep_all: bool, keep_ties: bool) -> Ou
         check_prompt(vote.prompt)
     except Unusable as reason:
         return reason
-    if isinstance(present := voted_on(vote, named_blanks=keep_all), Unusable):
+    if isinstance(present := without_absent_replies(vote, named_blanks=keep_all), Unusable):
         return present
     if not keep_all and len({reply.key if reply.shown.strip() else "" for reply in present.replies}) == 1:
         return Unusable("identical replies")
@@ -274,13 +274,15 @@ def _prompts(
                 raise Unusable(value.reason)
         return row
 
-    layout = recognise(sample, source)
-    if layout is None:
-        questions = Questions(sample, source)
-        columns = wanted.reader(sample, questions.columns.columns)
-        parse = _completed(lambda row: (PromptRow(p, columns(checked(row))) for p in questions.prompts(row)), check)
-        return counted(rows, parse, source, tally)
-    gathered, prompts = layout.prompt_reader(sample, rows, source)
+    file_format = recognise(sample, source)
+    if file_format is None:
+        reader = DemonstrationReader(sample, source)
+        columns = wanted.reader(sample, reader.columns.columns)
+        parse = _with_tools_and_check(
+            lambda row: (PromptRow(p, columns(checked(row))) for p in reader.prompts(row)), check
+        )
+        return parse_rows(rows, parse, source, tally)
+    gathered, prompts = file_format.prompt_reader(sample, rows, source)
     columns, seen = wanted.reader(sample, ["prompt"]), set()
 
     def unseen(row: Row) -> Iterator[PromptRow | Unusable]:
@@ -292,4 +294,4 @@ def _prompts(
             yield Unusable("repeated prompt") if prompt_key(prompt) in seen else PromptRow(prompt, columns(row))
             seen.add(prompt_key(prompt))
 
-    return counted(gathered, _completed(unseen, check), source, tally)
+    return parse_rows(gathered, _with_tools_and_check(unseen, check), source, tally)

@@ -1,4 +1,4 @@
-"""What the stages read: prompts, demonstrations and comparisons."""
+"""The records that training stages read: prompts, demonstrations and comparisons."""
 
 import json
 from dataclasses import dataclass, field
@@ -14,20 +14,20 @@ class Message(TypedDict):
     content: str
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[dict[str, Any]]]
-    name: NotRequired[str]  # of the tool that a result is from
+    name: NotRequired[str]  # in a tool turn, the tool that returned this result
     tool_call_id: NotRequired[str]
-    weight: NotRequired[int]  # 0 for an assistant's turn that is only context
-    cut_off: NotRequired[bool]  # only in files
-    tools: NotRequired[list[dict[str, Any]]]  # the row's, carried by its first message
+    weight: NotRequired[int]  # 0 masks an assistant turn out of the loss
+    cut_off: NotRequired[bool]  # as in `Reply`; only messages from files have it
+    tools: NotRequired[list[dict[str, Any]]]  # the conversation's tool schemas, on its first message
 
 
-# A string is raw text to continue. A list is a conversation that waits for the assistant's turn.
+# A string is raw text to continue. A list is a conversation, in which the assistant speaks next.
 type Prompt = str | list[Message]
 
 
 @dataclass(frozen=True, slots=True)
 class PromptRow:
-    """A prompt, with those other columns of its row that a reward asks for."""
+    """A prompt, with the other columns of its row that reward functions need."""
 
     prompt: Prompt
     columns: dict[str, Any] = field(default_factory=dict)
@@ -35,11 +35,11 @@ class PromptRow:
 
 @dataclass(frozen=True, slots=True)
 class Demonstration:
-    """A reply to imitate. Earlier assistant turns in the prompt are imitated too; plain text has the prompt ""."""
+    """An SFT example. Assistant turns in the prompt get loss too. For plain text, the prompt is ""."""
 
     prompt: Prompt
     reply: str
-    cut_off: bool = False  # the reply does not end here, so it gets no end token
+    cut_off: bool = False  # the reply is truncated, so it gets no EOS token
     reasoning: str = ""
     tool_calls: ToolCalls = ()
 
@@ -54,14 +54,14 @@ class Demonstration:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`text` is the answer alone."""
+    """A completion. `text` is the answer only, without reasoning or tool calls."""
 
     text: str
     model: str | None = None
     reasoning: str = ""
     tool_calls: ToolCalls = ()
-    cut_off: bool = False  # it ran to the token limit, so it gets no end token
-    # Only of one that was just sampled, for TRL's reward functions: its tokens, and their text without special ones.
+    cut_off: bool = False  # it was truncated at the token limit, so it gets no EOS token
+    # Set only on a fresh sample, for TRL's reward functions: the token ids, and their text without special tokens.
     ids: tuple[int, ...] = field(default=(), compare=False, repr=False)
     decoded: str | None = field(default=None, compare=False, repr=False)
 
@@ -85,21 +85,18 @@ class Reply:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """Those beside the text that it uses, as they are stored."""
-        return {
-            name: value
-            for name, value in (("reasoning", self.reasoning), ("tool_calls", list(self.tool_calls)))
-            if value
-        }
+        """The reasoning and tool calls as they are stored, omitting whichever is empty."""
+        fields = {"reasoning": self.reasoning, "tool_calls": list(self.tool_calls)}
+        return {name: value for name, value in fields.items() if value}
 
     @property
     def shown(self) -> str:
-        """The answer and any calls, as a person or a judge reads them."""
+        """The answer and any tool calls, as text for a person or a judge."""
         return "\n".join(filter(None, [self.text, *calls_as_text(self.tool_calls)])) if self.tool_calls else self.text
 
     @property
     def key(self) -> Any:
-        """Equal for replies that say the same, whichever model wrote them."""
+        """A hashable key that is equal for replies with the same content, whichever model wrote them."""
         return (self.text, json.dumps(self.fields)) if self.reasoning or self.tool_calls else self.text
 
 
@@ -126,5 +123,5 @@ class Comparison:
 
 
 def replies_of(record: Any) -> tuple[Reply, ...]:
-    """Of a record of any kind."""
+    """The replies in a record of any kind. A `PromptRow` has none."""
     return (record.whole_reply,) if isinstance(record, Demonstration) else getattr(record, "replies", ())

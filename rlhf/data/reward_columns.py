@@ -1,4 +1,4 @@
-"""Which of a row's columns, beside its prompt, are kept for the rewards."""
+"""The columns of a prompt's row that are passed on to reward functions."""
 
 import json
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ from rlhf.errors import UserError
 class RewardColumns:
     needed: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
-    others: bool = False  # all but the prompt's
+    others: bool = False  # also keep every other column except the prompt
 
     def __bool__(self) -> bool:
         return bool(self.needed or self.optional or self.others)
@@ -31,7 +31,7 @@ class RewardColumns:
                 )
 
     def reader(self, sample: Row, prompt_columns: Collection[str]) -> Callable[[Row], dict[str, Any]]:
-        """A function from a row of that file to its columns. Every row gets the same names, and JSON values."""
+        """A function that extracts these columns from a row of the file, as JSON values. A missing one is None."""
         self.check(sample)
         names = [name for name in map(sample.column, self.needed + self.optional) if name is not None]
         names += [name for name in sample.fields if self.others and name not in prompt_columns]

@@ -1,4 +1,4 @@
-"""One row of a user's data, the values in it, and the two ways in which it can fail."""
+"""A row of user data, converters for its values, and the two exceptions that reject a row."""
 
 import ast
 import json
@@ -21,17 +21,17 @@ class Malformed(Exception):
 
 
 class Unusable(Exception):
-    """The row is sound but holds nothing to learn from. It is dropped, and counted under this reason."""
+    """The row is valid but has nothing to learn from. It is dropped, and counted with this message as the reason."""
 
 
 class ErrorValue(str):
-    """A spreadsheet's #N/A or #REF!. It spoils a row only where its column is used."""
+    """A spreadsheet error such as #N/A or #REF!. The row is dropped only if this column is used."""
 
     reason = "a spreadsheet error such as #N/A"
 
 
 class FormattedNumber(str):
-    """A workbook's number as it is displayed, which may be rounded, with the number itself for use as a score."""
+    """A workbook number as it is displayed, which may be rounded. Scores use the exact value in `stored`."""
 
     stored: float
 
@@ -44,7 +44,7 @@ class FormattedNumber(str):
 
 @dataclass(slots=True)
 class Row:
-    """Named values and where they came from. Names match whatever their case, spaces and punctuation."""
+    """A row's fields and its "file:line". Column names match regardless of case, spaces and punctuation."""
 
     fields: dict[str, Any]
     place: str
@@ -86,23 +86,23 @@ class Row:
         return value
 
     def inner(self, value: Any) -> "Row":
-        """An object inside this row."""
+        """Wrap an object that is nested in this row as a `Row`."""
         if not isinstance(value := unpacked(value), dict):
-            raise Malformed(f"expected an object, not {brief(value)}")
+            raise Malformed(f"expected an object, not {short_repr(value)}")
         return Row(value, self.place)
 
     def each(self, name: str) -> list["Row"]:
-        """The objects that a column lists."""
+        """Wrap each object in a column's list as a `Row`."""
         return [self.inner(item) for item in sequence(self.need(name))]
 
 
-# A row; or the place of one that cannot be used, and why.
+# A parsed row, or the location of a rejected row and the reason.
 type Parsed = Row | tuple[str, Malformed | Unusable]
 
 
 @dataclass(slots=True)
 class Sample(Row):
-    """A file's first rows, and as its own fields the first value that each column has in them."""
+    """A file's first rows, for detecting its format. `fields` holds the first non-empty value of each column."""
 
     rows: list[Row]
 
@@ -120,7 +120,7 @@ def _is_empty(value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    """A name reduced to its letters and digits, so that `Answer A` is `answer_a`."""
+    """Normalise a name to lower-case letters and digits, so that `Answer A` matches `answer_a`."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", str(name)).casefold())) or name
 
 
@@ -129,15 +129,13 @@ def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
     return {plain(column): column for column in reversed(columns)}
 
 
-def brief(value: Any) -> str:
-    shortener = reprlib.Repr()
-    shortener.maxstring, shortener.maxlevel = 60, 2
-    return shortener.repr(value)
+def short_repr(value: Any) -> str:
+    return reprlib.Repr(maxstring=60, maxlevel=2).repr(value)
 
 
 def shown(values: Iterable[Any]) -> str:
     values = list(values)
-    return ", ".join(map(brief, values[:VALUES_SHOWN])) + (", ..." if len(values) > VALUES_SHOWN else "")
+    return ", ".join(map(short_repr, values[:VALUES_SHOWN])) + (", ..." if len(values) > VALUES_SHOWN else "")
 
 
 def is_blank(value: Any) -> bool:
@@ -154,7 +152,7 @@ def unformatted(value: Any) -> Any:
 
 
 def text(value: Any) -> str:
-    """A value as text. A reply such as 42 or true has often been stored without its quotes."""
+    """Convert a value to text. Numbers and booleans are accepted, since a reply such as 42 is often stored unquoted."""
     if isinstance(value, str):
         if isinstance(value, ErrorValue):
             raise Unusable(value.reason)
@@ -162,17 +160,17 @@ def text(value: Any) -> str:
             try:
                 value.encode()
             except UnicodeEncodeError:
-                raise Malformed(f"{brief(value)} holds half of a character (a lone surrogate)") from None
+                raise Malformed(f"{short_repr(value)} holds half of a character (a lone surrogate)") from None
         return str(value)
     if isinstance(value, list | dict | bytes):
-        raise Malformed(f"expected text, not {brief(value)}")
+        raise Malformed(f"expected text, not {short_repr(value)}")
     if isinstance(value, bool):
         return json.dumps(value)
     return "" if is_blank(value) else str(value)
 
 
 def label(value: Any) -> str | None:
-    """An id or a name, if there is one. A whole number is the same label whether it was stored as 7 or 7.0."""
+    """Convert a value to an id or a name, or None if it is blank. Both 7 and 7.0 give "7"."""
     if isinstance(value, FormattedNumber) and value.replace(",", "") == str(value.stored):
         value = value.stored
     if isinstance(value, float) and value.is_integer():
@@ -181,21 +179,19 @@ def label(value: Any) -> str | None:
 
 
 def number(value: Any) -> float | None:
-    """A finite number, or None where the value is blank or N/A. Beside 4,5 a 1.200 is ambiguous, so no commas."""
+    """A finite number, or None if the value is blank or N/A. Commas are refused: 1,200 could be 1.2 or 1200."""
     if isinstance(value := unformatted(value), ErrorValue):
         raise Unusable(value.reason)
     if is_blank(value) or (isinstance(value, str) and plain(value) in ("na", "nan", "null", "none")):
         return None
-    try:
+    with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(result := float(value)):
             return result
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise Malformed(f"expected a number such as 3 or 4.5, not {brief(value)}")
+    raise Malformed(f"expected a number such as 3 or 4.5, not {short_repr(value)}")
 
 
 def unpacked(value: Any) -> Any:
-    """A list or object that a table's cell holds, as JSON or as Python prints it. Anything else comes back as it is."""
+    """Decode a cell that holds a list or an object as JSON or as a Python literal. Other values are unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -210,5 +206,5 @@ def sequence(value: Any) -> list[Any]:
     if isinstance(value, ErrorValue):
         raise Unusable(value.reason)
     if not isinstance(value := unpacked(value), list | tuple):
-        raise Malformed(f"expected a list, not {brief(value)}")
+        raise Malformed(f"expected a list, not {short_repr(value)}")
     return list(value)

@@ -1,4 +1,4 @@
-"""Rows from any kind of data, before anything is known about what they mean."""
+"""Read rows from any file type, Hub data set or in-memory data, without interpreting their columns."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,13 +41,13 @@ def rows(data: Data, tally: Tally | None = None) -> Iterator[Row]:
     `row.fields` is a dict; a spreadsheet's values are strings or messages. `row.get("model_a")` also finds a column
     "Model A", `row.column(...)` gives the file's spelling of the first name that it has, and `row.place` is
     "file:line", for messages and `Tally.drop`. A row that cannot be parsed raises UserError or, with
-    `skip_malformed`, is counted in `tally` as read and dropped. The rows that are yielded are the caller's to count.
+    `skip_malformed`, is counted in `tally` as read and dropped. The caller counts the rows that are yielded.
     """
     return chain.from_iterable(files(data, tally or Tally()))
 
 
 def files(data: Data, tally: Tally) -> Iterator[Iterator[Row]]:
-    """The rows of each file apart, since files may differ in layout."""
+    """A separate iterator of rows for each file, since files may differ in format."""
     source = as_source(data)
     paths = [os.path.expanduser(path) for path in listed(source.path)]
     for path in paths:
@@ -58,18 +58,18 @@ def files(data: Data, tally: Tally) -> Iterator[Iterator[Row]]:
         parts = [_in_memory(data)]
     extra = _join_table(source) if source.join else None
     for part in parts:
-        yield _sound(part if extra is None else _joined(part, extra, source), source, tally)
+        yield _valid_rows(part if extra is None else _joined(part, extra, source), source, tally)
 
 
 def reject(problem: Malformed, place: str, source: DataSource, tally: Tally) -> None:
     """Stop at a malformed row, or count it if the user asked to skip such rows."""
     if not source.skip_malformed:
-        raise UserError(f"{place}: {problem}. Mend the row, or skip such rows with {flag('skip_malformed')}.")
+        raise UserError(f"{place}: {problem}. Fix the row, or skip such rows with {flag('skip_malformed')}.")
     tally.read += 1
     tally.drop("malformed", place)
 
 
-def _sound(parsed: Iterable[Parsed], source: DataSource, tally: Tally) -> Iterator[Row]:
+def _valid_rows(parsed: Iterable[Parsed], source: DataSource, tally: Tally) -> Iterator[Row]:
     for row in parsed:
         if isinstance(row, Row):
             yield row

@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 FILE_TYPES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".parquet")
 UNREAD_FILE_TYPES = (".xls", ".ods", ".numbers", ".zip", ".xml", ".yaml", ".yml", ".arrow", ".bz2", ".xz", ".zst")
 
-# The settings that say what a file's columns mean. A format accepts only those that it uses.
+# The settings that say what a file's columns mean. A format rejects those that it does not use.
 COLUMN_SETTINGS = (
     *("prompt", "system", "reply", "replies", "chosen", "rejected"),
     *("winner", "scores", "ranks", "models", "annotator", "group"),
@@ -92,7 +92,7 @@ class DataSource:
 
 
 def source_from(settings: Mapping[str, Any]) -> DataSource:
-    """A source from a dict of its keys."""
+    """Build a `DataSource` from a dict, with a clear error for an unknown or missing key."""
     keys = [field.name for field in fields(DataSource)]
     if unknown := [key for key in settings if key not in keys]:
         raise UserError(f"data has no setting {unknown[0]!r}. Its settings are {', '.join(keys)}.")
@@ -107,7 +107,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def flag(setting: str) -> str:
-    """A setting as messages name it, since it may come from the command line or from a recipe."""
+    """Name a setting in an error message both ways, since it may come from the command line or from a recipe."""
     return f"--{setting.replace('_', '-')} (in a recipe's data, `{setting}:`)"
 
 

@@ -1,4 +1,4 @@
-"""One split for the whole run. A conversation's place depends on its first user turn, unless many open with that."""
+"""Train, validation and test splits by a hash of the prompt, so that a prompt is in the same split in every stage."""
 
 import hashlib
 import unicodedata
@@ -19,26 +19,27 @@ class Splits[T]:
 
     @property
     def held_out(self) -> Sequence[T]:
-        """What a stage reports on."""
+        """The split that a stage reports its metrics on."""
         return self.test or self.validation
 
 
 class Keys(tuple[int, ...]):
-    """What `prefix_keys` gives."""
+    """The result of `prefix_keys`: a hash for each prefix of a conversation's user turns."""
 
     __slots__ = ()
 
 
-# An opening is common if this many conversations have it, and this share of all; or if most of them do.
-COMMON_COUNT, COMMON_SHARE, FEWEST = 10, 0.02, 3
+# A prefix is common if MIN_COUNT or more conversations have it, and either they are the majority, or they are at
+# least COMMON_COUNT and COMMON_FRACTION of all conversations.
+COMMON_COUNT, COMMON_FRACTION, MIN_COUNT = 10, 0.02, 3
 
 
 @dataclass(frozen=True)
 class Seen:
-    """What a model was trained on."""
+    """Hashes of the prompts that a model was trained on."""
 
-    prefixes: frozenset[int] = frozenset()  # every one of `prefix_keys`, of every prompt
-    openings: frozenset[int] = frozenset()  # from stages that recorded only first turns
+    prefixes: frozenset[int] = frozenset()  # all the `prefix_keys` of every prompt
+    openings: frozenset[int] = frozenset()  # first-turn hashes, from stages that recorded only those
 
     def __or__(self, other: "Seen") -> "Seen":
         return Seen(self.prefixes | other.prefixes, self.openings | other.openings)
@@ -48,8 +49,8 @@ class Seen:
 
 
 def prefix_keys(prompt: Prompt) -> Keys:
-    """A 64-bit hash of the first user turn, of the first two, and so on. They ignore case, spacing and Unicode form."""
-    turns = [prompt] if isinstance(prompt, str) else [each["content"] for each in prompt if each["role"] == "user"]
+    """64-bit hashes of the first user turn, the first two, and so on, ignoring case, spacing and Unicode form."""
+    turns = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
     hasher, keys = hashlib.blake2b(digest_size=8), []
     for turn in turns or [""]:
         hasher.update(" ".join(unicodedata.normalize("NFKC", turn).casefold().split()).encode())
@@ -68,26 +69,26 @@ def conversation_keys(prompts: Iterable[Prompt]) -> list[int]:
 
 
 def past_common_openings(rows: Sequence[Keys]) -> list[int]:
-    """For each row, a key that the other turns of its conversation share.
+    """For each row, a key that is the same for all rows from one conversation.
 
-    That is its first turn's; but "Hi" does not tell conversations apart, so after such an opening it is the next's.
+    It is the hash of the first user turn. A common prefix such as "Hi" identifies nothing, so the next turn is added.
     """
-    following: dict[int, set[int]] = defaultdict(set)  # the conversations that go on from each prefix, by their ends
+    following: dict[int, set[int]] = defaultdict(set)  # each prefix's conversations, identified by their last keys
     ends = {keys[-1] for keys in rows} - {key for keys in rows for key in keys[:-1]}
     for keys in (keys for keys in rows if keys[-1] in ends):
         for key in keys[:-1]:
             following[key].add(keys[-1])
-    enough = max(min(max(COMMON_COUNT, COMMON_SHARE * len(ends)), len(ends) // 2 + 1), FEWEST)
-    common = {key for key, each in following.items() if len(each) >= enough}
+    enough = max(min(max(COMMON_COUNT, COMMON_FRACTION * len(ends)), len(ends) // 2 + 1), MIN_COUNT)
+    common = {key for key, conversations in following.items() if len(conversations) >= enough}
     return [next((key for key in keys if key not in common), keys[-1]) for keys in rows]
 
 
 def split_rows[T](
     rows: Iterable[T], key: Callable[[T], int], split: Split, judged: Collection[int], tally: Tally
 ) -> Splits[T]:
-    """Place each row by its key. Rows whose key is in `judged`, some stage's `eval_data`, go nowhere.
+    """Assign each row to a split by its key. `judged` has the keys of every stage's `eval_data`, which are dropped.
 
-    The held-out splits come sorted by key, so that their first rows are a fair sample whatever the file's order.
+    The held-out splits are sorted by key, so that their first rows are a random sample whatever the file's order.
     """
     train, validation, test = [], [], []
     for row in rows:

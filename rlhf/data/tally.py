@@ -1,4 +1,4 @@
-"""The account of what became of every row: read = kept + dropped."""
+"""Counts of what happened to the rows of a data set: read = kept + dropped."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ class Tally:
     read: int = 0
     shortened: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
-    places: dict[str, list[str]] = field(default_factory=dict)  # the first few "file:line" of each reason
-    noted: Counter[str] = field(default_factory=Counter)  # rows that were kept, by what is to be said of them
-    warnings: list[str] = field(default_factory=list)  # doubts about rows that were kept
+    places: dict[str, list[str]] = field(default_factory=dict)  # the first few "file:line" for each drop reason
+    noted: Counter[str] = field(default_factory=Counter)  # the number of kept rows that each note applies to
+    warnings: list[str] = field(default_factory=list)  # possible problems with rows that were kept
 
     @property
     def kept(self) -> int:

@@ -1,4 +1,4 @@
-"""A chat template as the authority on a conversation's text. What it does is found by rendering placeholders."""
+"""Render conversations with a model's chat template. Its behaviour is discovered by rendering placeholder messages."""
 
 import json
 import re
@@ -12,9 +12,9 @@ from rlhf.data.records import Message, Reply
 from rlhf.data.row import Malformed, Unusable
 from rlhf.errors import UserError
 
-# Put inside text that spells a control token. transformers' `sanitize_control_tokens` marks around the token, where a
-# template that splits a message at "</think>" still finds it.
-BREAK = "\U000f0002"
+# Inserted into a control token's name where a message contains it as text. transformers' `sanitize_control_tokens`
+# puts its markers around the name instead, so a template that splits a message at "</think>" would still find it.
+ESCAPE = "\U000f0002"
 THINK, END_THINK = "<think>", "</think>"
 ANSWER, REASONING, ARGUMENT = "Placeholder0answer", "Placeholder0reasoning", "Placeholder0argument"
 HELLO: list[Message] = [{"role": "user", "content": "Hello"}]
@@ -27,7 +27,7 @@ class Refused(UserError):
 
 
 class Turn(NamedTuple):
-    """`opening` is the prompt as it is sampled from, and `target` the assistant's text, through its end token."""
+    """`opening` is the prompt text, including the generation prompt. `target` is the completion, including its EOS."""
 
     opening: str
     target: str
@@ -40,29 +40,33 @@ class ChatTemplate:
         self._problems: dict[tuple[str, ...], Malformed | Unusable | None] = {}
 
     @cached_property
-    def own(self) -> str:
-        """The model's template without what runs have added."""
+    def original(self) -> str:
+        """The model's template without the edits from `template_edits`."""
         return template_edits.split(template_edits.for_writing(self.tokenizer.chat_template or ""))[1]
 
     @cached_property
     def control_tokens(self) -> list[str]:
         """Special tokens, and other added tokens that the template writes, such as DeepSeek's turn markers."""
         added = self.tokenizer.added_tokens_decoder.values()
-        tokens = [each.content for each in added if each.special or each.content in self.own]
+        tokens = [token.content for token in added if token.special or token.content in self.original]
         return [token for token in tokens if len(token.strip()) > 1]
 
     @cached_property
-    def markup(self) -> re.Pattern:
-        return any_of([*self.control_tokens, *(tag for tag in (THINK, END_THINK) if tag in self.own)])
+    def control_pattern(self) -> re.Pattern:
+        return any_of([*self.control_tokens, *(tag for tag in (THINK, END_THINK) if tag in self.original)])
 
-    def render(self, messages: list[Message], *, open_turn: bool = False) -> str:
-        """Where a message spells a control token, the result has a `BREAK` inside it."""
-        plain = escaped(messages, self.markup)
-        options = {"tools": plain[0].pop("tools", None), "add_generation_prompt": open_turn, "tokenize": False}
+    def render_prompt(self, messages: list[Message]) -> str:
+        return self.render(messages, add_generation_prompt=True)
+
+    def render(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
+        """Apply the chat template. A control token's name inside a message comes out with an `ESCAPE` in it."""
+        plain = escaped(messages, self.control_pattern)
+        tools = plain[0].pop("tools", None)
+        options = {"tools": tools, "add_generation_prompt": add_generation_prompt, "tokenize": False}
         try:
             try:
                 return self.tokenizer.apply_chat_template(plain, **options)
-            except TypeError:  # DeepSeek's join the arguments to a string
+            except TypeError:  # DeepSeek's templates need a tool call's arguments as a JSON string
                 for call in (call["function"] for message in plain for call in message.get("tool_calls", ())):
                     call["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
                 return self.tokenizer.apply_chat_template(plain, **options)
@@ -71,128 +75,123 @@ class ChatTemplate:
             raise Refused(f"the model's chat template refuses this conversation ({roles}): {error}") from error
 
     def turn(self, prompt: list[Message], reply: Reply) -> Turn:
-        """The template's own rendering of a reply, after the prompt as the sampler has it."""
-        opening = self.render(prompt, open_turn=True)
-        target, opening = self._target(prompt, opening, reply)
-        end = self.call_end if reply.tool_calls else self.end
+        """Render a prompt exactly as it is rendered for generation, and the reply as the completion that follows it."""
+        prompt_text = self.render_prompt(prompt)
+        target, prompt_text = self._completion(prompt, prompt_text, reply)
+        end = self.call_end_token if reply.tool_calls else self.end_token
         target = (target.rpartition(end)[0] if end in target else target) + end
         if reply.cut_off and reply.shown:
-            target = target.removesuffix(end).removesuffix(self.frame[1])
+            target = target.removesuffix(end).removesuffix(self.answer_affixes[1])
         elif reply.cut_off and REASONING in target:
             target = target.partition(REASONING)[0] + REASONING
         if not reply.reasoning:
-            return Turn(opening, target)
-        return Turn(
-            opening, target.replace(REASONING, escaped(reply.reasoning, self.markup), 1), REASONING not in target
-        )
+            return Turn(prompt_text, target)
+        reasoning = escaped(reply.reasoning, self.control_pattern)
+        return Turn(prompt_text, target.replace(REASONING, reasoning, 1), lost_reasoning=REASONING not in target)
 
-    def _target(self, prompt: list[Message], opening: str, reply: Reply) -> tuple[str, str]:
-        """With `REASONING` where the reasoning goes; and the opening that it follows."""
+    def _completion(self, prompt: list[Message], prompt_text: str, reply: Reply) -> tuple[str, str]:
+        """The completion, with the `REASONING` placeholder for any reasoning, and the prompt text that it follows."""
         answer = Reply(reply.text, tool_calls=reply.tool_calls).message
         message: Message = {**answer, "reasoning_content": REASONING} if reply.reasoning else answer
         whole = self.render([*prompt, message])
-        target = self._after(opening, whole, message)
-        if reply.reasoning and target is None and REASONING in whole[len(self.shared(opening, whole)) :]:
-            # By default this template opens a turn with an empty thought. Unless the run says so too, the data decides.
+        target = self._after(prompt_text, whole, message)
+        if reply.reasoning and target is None and REASONING in whole[len(self.common_prefix(prompt_text, whole)) :]:
+            # The generation prompt has an empty <think> block. Drop it, unless chat_template_kwargs were set.
             if not template_edits.has_options(self.tokenizer.chat_template):
-                shared = self.shared(opening, whole.rpartition(REASONING)[0])
-                return whole[len(shared) :], shared
-            return self._target(prompt, opening, Reply(reply.text, tool_calls=reply.tool_calls))
-        if target is None and not reply.reasoning:  # it may close the thought that it opened only if there is one
+                prefix = self.common_prefix(prompt_text, whole.rpartition(REASONING)[0])
+                return whole[len(prefix) :], prefix
+            return self._completion(prompt, prompt_text, Reply(reply.text, tool_calls=reply.tool_calls))
+        if target is None and not reply.reasoning:  # some templates close <think> only if there is reasoning
             thinking: Message = {**answer, "reasoning_content": REASONING}
-            target = self._after(opening, self.render([*prompt, thinking]), thinking)
+            target = self._after(prompt_text, self.render([*prompt, thinking]), thinking)
             target = target and target.replace(REASONING, "", 1)
-        if target is None:  # it opens a turn with something that it leaves out of a finished one
+        if target is None:  # the generation prompt has text that a finished turn does not
             alone = self.render([*HELLO, answer])
             head = self.render([*HELLO, Reply(ANSWER).message]).rpartition(ANSWER)[0]
-            target = alone[len(self.shared(head, alone)) :]
-        return self._with_thought(opening, target, bool(reply.reasoning)), opening
+            target = alone[len(self.common_prefix(head, alone)) :]
+        return self._with_think_block(prompt_text, target, bool(reply.reasoning)), prompt_text
 
-    def _after(self, opening: str, whole: str, reply: Message) -> str | None:
-        """Mistral's moves the system prompt once a reply follows, so the reply is also tried after a plain question."""
-        if not whole.startswith(opening):
-            plain = self.render(HELLO, open_turn=True)
-            if plain.rstrip().endswith(THINK) != opening.rstrip().endswith(THINK):
+    def _after(self, prompt_text: str, whole: str, reply: Message) -> str | None:
+        """The text after the prompt. Mistral moves the system prompt once a reply follows, so `HELLO` is tried too."""
+        if not whole.startswith(prompt_text):
+            plain = self.render_prompt(HELLO)
+            if plain.rstrip().endswith(THINK) != prompt_text.rstrip().endswith(THINK):
                 return None
-            opening, whole = plain, self.render([*HELLO, reply])
-        return whole[len(opening) :] if whole.startswith(opening) else None
+            prompt_text, whole = plain, self.render([*HELLO, reply])
+        return whole[len(prompt_text) :] if whole.startswith(prompt_text) else None
 
-    def _with_thought(self, opening: str, target: str, reasons: bool) -> str:
-        """DeepSeek R1's and OLMo's print no finished turn's thought, though the model must write and close one."""
+    def _with_think_block(self, prompt_text: str, target: str, reasons: bool) -> str:
+        """Restore the <think> block, which DeepSeek R1's and OLMo's templates omit although the model generates it."""
         if REASONING in target or END_THINK in target:
             return target
-        if opening.rstrip().endswith(THINK):
+        if prompt_text.rstrip().endswith(THINK):
             return f"{REASONING * reasons}\n{END_THINK}\n\n{target}"
-        if reasons and END_THINK in self.own and not opening.rstrip().endswith(END_THINK):
+        if reasons and END_THINK in self.original and not prompt_text.rstrip().endswith(END_THINK):
             return f"{THINK}\n{REASONING}\n{END_THINK}\n\n{target}"
         return target
 
-    def shared(self, first: str, second: str) -> str:
-        """What two texts begin with, never ending within a control token."""
-        size = next(
-            (at for at, pair in enumerate(zip(first, second + BREAK, strict=False)) if pair[0] != pair[1]), len(first)
-        )
-        within = (
-            m.start() for text in (first, second) for m in self.markup.finditer(text) if m.start() < size < m.end()
-        )
-        return first[: min(within, default=size)]
+    def common_prefix(self, first: str, second: str) -> str:
+        """The longest common prefix of two texts that does not end inside a control token."""
+        pairs = zip(first, second + ESCAPE, strict=False)
+        size = next((i for i, (a, b) in enumerate(pairs) if a != b), len(first))
+        tokens = (match for text in (first, second) for match in self.control_pattern.finditer(text))
+        return first[: min((token.start() for token in tokens if token.start() < size < token.end()), default=size)]
 
     @cached_property
-    def end(self) -> str:
-        """The token that ends a reply."""
+    def end_token(self) -> str:
+        """The EOS token of an assistant turn."""
         from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
         closing = self.render([*HELLO, Reply(ANSWER).message]).rpartition(ANSWER)[2]
-        if closing == self.render(HELLO, open_turn=True).rpartition("Hello")[2] and (
-            first := self.markup.search(closing)
-        ):
-            return first[0]  # this template always opens another reply, whose header trl would take for the end
+        after_question = self.render_prompt(HELLO).rpartition("Hello")[2]
+        if closing == after_question and (first := self.control_pattern.search(closing)):
+            return first[0]  # this template always adds a generation prompt, which TRL would mistake for the EOS
         if (found := get_chat_template_end_of_turn_token_id(self.tokenizer)) is not None:
             return self.tokenizer.convert_ids_to_tokens(found)
-        return self._opens_next(Reply(ANSWER).message, HELLO[0])
+        return self._next_turn_token(Reply(ANSWER).message, HELLO[0])
 
     @cached_property
-    def call_end(self) -> str:
-        """The token that ends a reply with tool calls."""
-        if not self.shows_calls:
-            return self.end
+    def call_end_token(self) -> str:
+        """The EOS token of an assistant turn that has tool calls."""
+        if not self.renders_tool_calls:
+            return self.end_token
         call = Reply("", tool_calls=(CALL,)).message
         if not self.render([*HELLO, Reply(ANSWER).message]).rpartition(ANSWER)[2].strip():
-            return self._opens_next(call, RESULT)
+            return self._next_turn_token(call, RESULT)
         after = self.render([*HELLO, call]).rpartition(RESULT["name"])[2]
-        return self.end if self.end in after else [self.end, *self.markup.findall(after)][-1]
+        return self.end_token if self.end_token in after else [self.end_token, *self.control_pattern.findall(after)][-1]
 
-    def _opens_next(self, reply: Message, following: Message) -> str:
-        """GLM's closes no turn: the model stops by writing the next one's first token."""
+    def _next_turn_token(self, reply: Message, following: Message) -> str:
+        """The first token of the next turn. GLM has no end-of-turn token, so generation stops at this one."""
         before, after = (self.render([*HELLO, reply, *more]) for more in ([], [following]))
         last = ANSWER if reply["content"] else RESULT["name"]
-        found = self.markup.match(after.partition(last)[2].removeprefix(before.partition(last)[2]).lstrip())
+        found = self.control_pattern.match(after.partition(last)[2].removeprefix(before.partition(last)[2]).lstrip())
         return found[0] if found else self.tokenizer.eos_token
 
     @cached_property
-    def shows_calls(self) -> bool:
-        """And their results. trl's `supports_tool_calling` gives its call no id, so it says no for Mistral's."""
+    def renders_tool_calls(self) -> bool:
+        """Whether calls and results are rendered. TRL's `supports_tool_calling` omits the id that Mistral needs."""
         try:
-            text = self.render([*HELLO, Reply("", tool_calls=(CALL,)).message, RESULT], open_turn=True)
+            text = self.render_prompt([*HELLO, Reply("", tool_calls=(CALL,)).message, RESULT])
         except Refused:
             return False
         return ARGUMENT in text and ANSWER in text
 
     @cached_property
-    def frame(self) -> tuple[str, str]:
-        """What stands before and after an answer that has no reasoning, the end token aside."""
+    def answer_affixes(self) -> tuple[str, str]:
+        """The text that the template puts before and after an answer with no reasoning, excluding the EOS token."""
         lead, _, closing = self.turn(HELLO, Reply(ANSWER)).target.partition(ANSWER)
-        return lead, closing.removesuffix(self.end)
+        return lead, closing.removesuffix(self.end_token)
 
     def for_scoring(self) -> str:
         calls = None
-        if self.shows_calls:
+        if self.renders_tool_calls:
             answer, call = (self.render([*HELLO, r.message]) for r in (Reply(ANSWER), Reply("", tool_calls=(CALL,))))
-            calls = self.shared(answer.rpartition(ANSWER)[0], call), self.call_end
-        return template_edits.for_scoring(self.tokenizer.chat_template, self.frame[0], calls)
+            calls = self.common_prefix(answer.rpartition(ANSWER)[0], call), self.call_end_token
+        return template_edits.for_scoring(self.tokenizer.chat_template, self.answer_affixes[0], calls)
 
     def check(self, messages: list[Message]) -> None:
-        """Raise `Malformed` if the template refuses this conversation, and `Unusable` if it leaves a turn out."""
+        """Raise `Malformed` if the template rejects or omits a turn, and `Unusable` if it cannot render tool calls."""
         if any("tools" in message or "tool_calls" in message for message in messages):
             problem = self._problem(messages)
         elif (roles := tuple(message["role"] for message in messages)) in self._problems:
@@ -203,15 +202,14 @@ class ChatTemplate:
             raise type(problem)(str(problem))
 
     def _problem(self, messages: list[Message]) -> Malformed | Unusable | None:
-        if not self.shows_calls and any(each["role"] == "tool" or "tool_calls" in each for each in messages):
+        if not self.renders_tool_calls and any(turn["role"] == "tool" or "tool_calls" in turn for turn in messages):
             return Unusable("holds tool calls, which the chat template has no place for")
         marked: list[Message] = [
-            {**message, "content": f"{ANSWER}{at}." if message["content"] else ""}
-            for at, message in enumerate(messages)
+            {**turn, "content": f"{ANSWER}{i}." if turn["content"] else ""} for i, turn in enumerate(messages)
         ]
         answered = marked[-1]["role"] == "assistant"
         try:
-            text = self.render(marked[:-1] if answered else marked, open_turn=True)
+            text = self.render_prompt(marked[:-1] if answered else marked)
             if answered:
                 self.render(marked)
         except Refused as error:
@@ -221,19 +219,19 @@ class ChatTemplate:
                 return Malformed(f"the model's chat template leaves out a {message['role']} turn of this conversation")
         return None
 
-    def shows_tools(self, prompt: list[Message]) -> bool:
+    def renders_tools(self, prompt: list[Message]) -> bool:
         without: Any = {key: value for key, value in prompt[0].items() if key != "tools"}
-        return self.render(prompt, open_turn=True) != self.render([without, *prompt[1:]], open_turn=True)
+        return self.render_prompt(prompt) != self.render_prompt([without, *prompt[1:]])
 
 
 def any_of(tokens: list[str]) -> re.Pattern:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-def escaped(value: Any, markup: re.Pattern) -> Any:
-    """A copy of a JSON value in which no text spells a control token."""
+def escaped(value: Any, control_pattern: re.Pattern) -> Any:
+    """Copy a JSON value, inserting an `ESCAPE` into every control token's name in its strings."""
     if isinstance(value, str):
-        return markup.sub(lambda found: found[0][0] + BREAK + escaped(found[0][1:], markup), value)
+        return control_pattern.sub(lambda found: found[0][0] + ESCAPE + escaped(found[0][1:], control_pattern), value)
     if isinstance(value, dict):
-        return {escaped(key, markup): escaped(item, markup) for key, item in value.items()}
-    return [escaped(item, markup) for item in value] if isinstance(value, list | tuple) else value
+        return {escaped(key, control_pattern): escaped(item, control_pattern) for key, item in value.items()}
+    return [escaped(item, control_pattern) for item in value] if isinstance(value, list | tuple) else value

@@ -1,6 +1,6 @@
-"""What a run writes into a chat template, so that it goes wherever the model goes.
+"""Write a run's settings into the chat template, so that they are saved and exported with the model.
 
-Settings are Jinja statements in front of the model's own template. Values are written as literals, so they stay text.
+Each setting is a Jinja statement in front of the original template. Values are literals, so they are never evaluated.
 """
 
 import json
@@ -36,18 +36,18 @@ STATEMENTS = re.compile("|".join(map(_pattern, (SYSTEM, OPTION, DATE, END_TOKEN,
 
 
 def split(template: str) -> tuple[list[str], str]:
-    """The statements that were added, newest first, and the model's own template."""
-    statements, at = [], 0
-    while found := STATEMENTS.match(template, at):
-        statements.append(found[0])
-        at = found.end()
-    return statements, template[at:]
+    """Split a template into the statements that were added, newest first, and the original template."""
+    statements, end = [], 0
+    while match := STATEMENTS.match(template, end):
+        statements.append(match[0])
+        end = match.end()
+    return statements, template[end:]
 
 
 def _with(template: str, form: str, literal: str) -> str:
-    statement, opening = form.replace("VALUE", literal), form.partition("VALUE")[0]
-    in_force = next((each for each in split(template)[0] if each.startswith(opening)), None)
-    return template if in_force == statement else statement + template
+    statement, prefix = form.replace("VALUE", literal), form.partition("VALUE")[0]
+    current = next((added for added in split(template)[0] if added.startswith(prefix)), None)
+    return template if current == statement else statement + template
 
 
 def with_system(template: str, system: str) -> str:
@@ -62,7 +62,7 @@ def with_options(template: str, options: Mapping[str, Any]) -> str:
 
 
 def has_options(template: str) -> bool:
-    return any(re.match(_pattern(OPTION), each) for each in split(template)[0])
+    return any(re.match(_pattern(OPTION), added) for added in split(template)[0])
 
 
 def with_end_token(template: str, token: str) -> str:
@@ -70,31 +70,31 @@ def with_end_token(template: str, token: str) -> str:
 
 
 def with_date(template: str, date: str) -> str:
-    """A template that prints this date in place of today's. One that has a date already keeps it."""
-    formats = [found[1:-1] for found in re.findall(rf"strftime_now\(\s*({STRING})", template)]
+    """Make the template print this date instead of today's. A date that was fixed earlier is kept."""
+    formats = [literal[1:-1] for literal in re.findall(rf"strftime_now\(\s*({STRING})", template)]
     if not formats or without_date(template) != template:
         return template
-    return _with(template, DATE, repr({each: datetime.fromisoformat(date).strftime(each) for each in formats}))
+    return _with(template, DATE, repr({code: datetime.fromisoformat(date).strftime(code) for code in formats}))
 
 
 def without_date(template: str) -> str:
-    statements, own = split(template)
-    return "".join(each for each in statements if not each.startswith(DATE.partition("VALUE")[0])) + own
+    statements, original = split(template)
+    return "".join(added for added in statements if not added.startswith(DATE.partition("VALUE")[0])) + original
 
 
 def with_parts(template: str) -> str:
     """Some multimodal templates print a message only if its content is a list of parts."""
-    statements, own = split(template)
-    return "".join(statements) + AS_PARTS + own
+    statements, original = split(template)
+    return "".join(statements) + AS_PARTS + original
 
 
 def for_scoring(template: str, lead: str, calls: tuple[str, str] | None) -> str:
-    """A reward model's template: the prompt as the policy reads it, then the answer, and no closing token.
+    """A reward model's template: the prompt as the policy sees it, then the answer, with no EOS token.
 
-    So the last token is the reply's own, under any template. `lead` is what the template puts before an answer, and
-    `calls` are what it puts before and after the tool calls in a reply to "Hello", if it can show any.
+    The last token therefore always belongs to the reply. `lead` is the text that the template puts before an answer.
+    `calls` is the text before and after the tool calls in a reply to "Hello", or None if it cannot render any.
     """
-    body = template.removesuffix("\n")  # Jinja drops a last line break, so it waits in a comment
+    body = template.removesuffix("\n")  # Jinja drops a final newline; a comment below records it for `for_writing`
     if calls:
         alone = (
             "[{'role': 'user', 'content': 'Hello'}, dict(role='assistant', content='', tool_calls=reply.tool_calls)]"

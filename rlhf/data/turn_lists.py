@@ -22,11 +22,11 @@ def first_question(row: Row) -> str:
 
 
 def conversation_in(row: Row, column: str) -> list[Message]:
-    """The questions, each with its reply from that column."""
+    """Interleave the row's questions with the replies in `column`."""
     questions, replies = sequence(row.need(PROMPT)), sequence(row.need(column))
     if not replies or None in replies:
         raise Unusable("missing reply")
     if len(questions) != len(replies):
         raise Malformed(f"there are {len(questions)} questions, but {len(replies)} replies in {column}")
     turns = (zip(("user", "assistant"), pair, strict=True) for pair in zip(questions, replies, strict=True))
-    return [turn(role, text(said)) for pair in turns for role, said in pair]
+    return [turn(role, text(content)) for pair in turns for role, content in pair]

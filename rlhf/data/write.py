@@ -1,4 +1,4 @@
-"""Records as they are stored, and a writer that leaves a whole file or none."""
+"""Serialise records to JSON, and write JSON Lines files atomically."""
 
 import gzip
 import io
@@ -41,7 +41,7 @@ def _reply(reply: Reply) -> dict[str, Any]:
 
 
 def _with_tools(name: str, prompt: Prompt) -> dict[str, Any]:
-    """Tools are stored beside the messages, where TRL and OpenAI have them."""
+    """Move the tools from the first message to a top-level key, as in TRL's and OpenAI's formats."""
     if isinstance(prompt, str) or not prompt or "tools" not in prompt[0]:
         return {name: prompt}
     first = dict(prompt[0])
@@ -55,7 +55,7 @@ def _demonstration(record: Demonstration) -> dict[str, Any]:
 
 
 def to_pairs(comparison: Comparison) -> Iterator[dict[str, Any]]:
-    """TRL's layout: a row for each two different replies of which one is better."""
+    """Yield TRL's chosen/rejected row for every pair of different replies that is not a tie."""
     chat = not isinstance(comparison.prompt, str)
     for (chosen, better), (rejected, worse) in permutations(zip(comparison.replies, comparison.ranks, strict=True), 2):
         if better < worse and chosen.key != rejected.key:
@@ -66,7 +66,7 @@ def to_pairs(comparison: Comparison) -> Iterator[dict[str, Any]]:
 
 
 def write_jsonl(path: str | os.PathLike[str], rows: Iterable[dict[str, Any]], *, overwrite: bool = False) -> int:
-    """Write one row a line and return how many. The file appears only once it is whole; `.gz` compresses it."""
+    """Write the rows atomically and return their count. A name that ends in `.gz` is compressed."""
     check_writable(Path(path), overwrite)
     target = Path(os.path.realpath(path))  # write through a link, rather than replace it
     try:
@@ -99,7 +99,7 @@ def _write(path: Path, rows: Iterable[dict[str, Any]], compress: bool) -> int:
     with open(path, "wb") as file:
         stream: io.BufferedIOBase = gzip.GzipFile("", "wb", 6, file, mtime=0) if compress else file
         for row in rows:
-            # A lone surrogate in `meta` goes out as the JSON escape that it came in as.
+            # A lone surrogate in `meta` is written back as the JSON escape that it was read from.
             stream.write(f"{encode(row)}\n".encode(errors="backslashreplace"))
             count += 1
         if compress:

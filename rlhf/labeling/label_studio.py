@@ -1,4 +1,4 @@
-"""Blind pair tasks for Label Studio, whose export imports with no flags."""
+"""Write blind pairwise tasks for Label Studio. `rlhf import` reads their export without any flags."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from typing import Any
 
 from rlhf.atomic import replacing
 from rlhf.console import say
-from rlhf.data.formats.label_studio import OURS
+from rlhf.data.formats.label_studio import RLHF_KEY
 from rlhf.data.records import Candidates, Prompt, Reply
 from rlhf.errors import UserError
 from rlhf.labeling.pairs import MAX_PAIRS, NO_PAIRS, Pair, count_pairs, groups_of, make_pairs, turns
@@ -29,7 +29,7 @@ CONFIG = """\
 
 
 def config_path(output: Path) -> Path:
-    """Where the labelling XML for these tasks goes, if both can be written."""
+    """The path of the labelling XML for these tasks. Raises if `output` is not .json or another XML is in the way."""
     if output.suffix.lower() != ".json":
         raise UserError(f"{output}: Label Studio takes tasks as JSON, so give --output a name that ends in .json.")
     config = output.with_suffix(".xml")
@@ -44,7 +44,7 @@ def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Pa
     if not (groups := groups_of(candidates, seed)):
         raise UserError(NO_PAIRS)
     per_prompt = None
-    if count_pairs(groups) > MAX_PAIRS:  # a refusal now would throw away the sampling
+    if count_pairs(groups) > MAX_PAIRS:  # raising an error here would discard the sampled replies
         per_prompt = max(1, MAX_PAIRS // len(groups))
         say(f"The replies make {count_pairs(groups):,} pairs, so each prompt keeps {per_prompt:,}.", "yellow")
     pairs = make_pairs(groups, seed, per_prompt)
@@ -62,19 +62,15 @@ def write_tasks(candidates: Iterable[Candidates], output: Path, seed: int) -> Pa
 
 def _task(pair: Pair, flipped: bool) -> dict[str, Any]:
     first, second = pair.shown(flipped)
-    hidden: dict[str, Any] = {
-        "prompt": pair.prompt,
-        "models": [first.model, second.model],
-    }  # never shown
+    hidden: dict[str, Any] = {"prompt": pair.prompt, "models": [first.model, second.model]}
     if any(reply.fields or reply.cut_off for reply in (first, second)):
         hidden["replies"] = [r.stored_message if r.fields or r.cut_off else r.text for r in (first, second)]
-    return {
-        "data": {"prompt": _display(pair.prompt), "reply1": _marked(first), "reply2": _marked(second), OURS: hidden}
-    }
+    visible = {"prompt": _display(pair.prompt), "reply1": _marked(first), "reply2": _marked(second)}
+    return {"data": {**visible, RLHF_KEY: hidden}}
 
 
 def _marked(reply: Reply) -> str:
-    """The import takes such a reply from the hidden field, so the mark never becomes part of its text."""
+    """The import reads a cut-off reply from the hidden field, so this notice never becomes part of its text."""
     return reply.shown + CUT_OFF * reply.cut_off
 
 

@@ -1,4 +1,4 @@
-"""How far labellers agree. A unit is one pair of replies, and a verdict is 0 (the first), 1 (a tie) or 2."""
+"""Inter-annotator agreement. A unit is a pair of replies. A verdict is 0 (first wins), 1 (tie) or 2 (second wins)."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ def verdict_counts(units: NDArray, verdicts: NDArray) -> NDArray:
 def krippendorff_alpha(counts: NDArray, *, sides_are_arbitrary: bool = False) -> float | None:
     """Nominal alpha: 1 is full agreement, and 0 is chance. None if no unit has two votes or all votes are alike.
 
-    evalica's takes a dense table of labellers by units, and a second to import; this needs only the counts.
-    Where a file always lists the winner first, position would pass for the labellers' habit and make chance
-    agreement nearly total: `sides_are_arbitrary` makes either side equally likely instead.
+    evalica's version needs a dense labellers-by-units table and takes a second to import; this needs only counts.
+    If a file always lists the winner first, the expected chance agreement would be nearly 1. `sides_are_arbitrary`
+    corrects for that by treating both sides as equally likely.
     """
     counts = counts[counts.sum(axis=1) > 1].astype(float)
     votes, totals = counts.sum(axis=1), counts.sum(axis=0)
@@ -29,7 +29,7 @@ def krippendorff_alpha(counts: NDArray, *, sides_are_arbitrary: bool = False) ->
 
 
 def agreement_with_others(units: NDArray, verdicts: NDArray, labellers: NDArray) -> tuple[NDArray, NDArray]:
-    """For each labeller: the mean share of the other votes on a unit that match theirs, and over how many units."""
+    """For each labeller, the mean fraction of other votes on a unit that match theirs, and the number of units."""
     counts = verdict_counts(units, verdicts)
     others = counts.sum(axis=1)[units] - 1
     shared = others > 0

@@ -1,4 +1,4 @@
-"""Battle logs: two names and a winner a row, with no replies."""
+"""Read battle logs, in which each row has two model names and a winner, but no replies."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -8,23 +8,23 @@ from typing import Any
 from rlhf.data import names
 from rlhf.data.columns import named_columns, no_column, only_column
 from rlhf.data.formats.base import weight_and_margin
+from rlhf.data.formats.winners import WinnerParser
 from rlhf.data.records import Reply
-from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, is_blank, label, plain, shown, text
+from rlhf.data.row import Malformed, Row, Sample, Unusable, is_blank, label, plain, short_repr, shown, text
 from rlhf.data.source import DataSource
 from rlhf.data.splits import Keys, prefix_keys
-from rlhf.data.winners import Winners
 from rlhf.errors import UserError
 from rlhf.ratings.votes import LOSS, SAME_MODEL, TIE, WIN, Vote
 
-LONGEST_NAME = 200
+MAX_NAME_LENGTH = 200
 NAME_STEMS = (*names.MODEL, "system", "player")
 WINNER = (*names.WINNER, "result", "outcome")
-# In order of trust: Chatbot Arena gives the same question a new id each time that it is asked.
+# In order of preference. Ids come last because Chatbot Arena gives a question a new id each time it is asked.
 PROMPT = (*names.PROMPT, "conversation_a", "prompt_id", "question_id")
 
 
 def is_battle_log(sample: Sample, source: DataSource) -> bool:
-    """Whether the rows name two models and have no columns of replies. Those that have are the importer's to read."""
+    """Whether the rows name two models and have no reply columns. Files with replies go to `read_comparisons`."""
     if source.format or source.replies or source.scores or source.ranks or source.labeling_config:
         return False
     models = {column for pair in _name_columns(sample, source) for column in pair}
@@ -33,12 +33,12 @@ def is_battle_log(sample: Sample, source: DataSource) -> bool:
 
 
 class BattleLog:
-    """The reader of one file. The importer's `Winners` reads the votes, so that both commands mean the same by them."""
+    """Reads one battle log. It uses `WinnerParser`, so `rlhf rate` and `rlhf import` interpret votes alike."""
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         self.winner = named_columns(sample, source, "winner") or [_winner_column(sample)]
         self.models = self._choose(_name_columns(sample, source), sample)
-        self.winners = Winners(self.models, source, list(sample.fields))
+        self.winners = WinnerParser(self.models, source, list(sample.fields))
         self.prompt = named_columns(sample, source, "prompt") or list(filter(None, [sample.column(*PROMPT)]))
         self.weight = sample.column("weight")
 
@@ -53,7 +53,7 @@ class BattleLog:
                 if column in self.models:  # a winner and a loser column
                     side = self.models.index(column)
                 else:
-                    side = self.winners.side(row.get(column), row.place, (_unseen(first), _unseen(second)))
+                    side = self.winners.side(row.get(column), row.place, (_stub(first), _stub(second)))
             except Unusable as reason:
                 yield reason
             else:
@@ -64,7 +64,7 @@ class BattleLog:
         self.winners.finish()
 
     def _choose(self, pairs: list[list[str]], sample: Sample) -> list[str]:
-        """Where a log has ids as well as names, its winners point at one of the two: by column, mark or value."""
+        """Pick the pair of columns that the winner values refer to, if a log has both model ids and model names."""
 
         def is_meant(pair: list[str], row: Row) -> bool:
             handles = [*pair, *(names.marks_of(pair) or []), *(str(row.get(column)) for column in pair)]
@@ -72,20 +72,20 @@ class BattleLog:
 
         meant = pairs if len(pairs) == 1 else [p for p in pairs if any(is_meant(p, row) for row in sample.rows)]
         if len(meant) != 1:
-            choices = ", or in ".join(" and ".join(map(brief, pair)) for pair in pairs)
+            choices = ", or in ".join(" and ".join(map(short_repr, pair)) for pair in pairs)
             raise UserError(f"{sample.place}: the names could be in {choices}. Choose with --models FIRST SECOND.")
         return meant[0]
 
 
 def _name_columns(sample: Sample, source: DataSource) -> list[list[str]]:
-    """Each two columns that may hold the models' names."""
+    """Every pair of columns that might hold the two model names."""
     if named := named_columns(sample, source, "models"):
         return [named] if len(named) == 2 else []
-    sets = [found for found in names.marked_sets(sample.fields, NAME_STEMS) if len(found) == 2]
-    pairs = [list(found.values()) for found in sets]
+    sets = [by_mark for by_mark in names.marked_sets(sample.fields, NAME_STEMS) if len(by_mark) == 2]
+    pairs = [list(by_mark.values()) for by_mark in sets]
     for first, second in (("left", "right"), ("winner", "loser")):
         columns = [sample.column(first) or "", sample.column(second) or ""]
-        if all(columns) and not any(first in found for found in sets) and not (pairs and first == "winner"):
+        if all(columns) and not any(first in by_mark for by_mark in sets) and not (pairs and first == "winner"):
             pairs.append(columns)
     return pairs
 
@@ -98,14 +98,15 @@ def _winner_column(sample: Sample) -> str:
 
 def _name(row: Row, column: str) -> str:
     name = label(row.need(column)) or ""
-    if not name or len(name) > LONGEST_NAME or "\n" in name:
-        raise Malformed(f"{column!r} is {brief(name)}, not a model's name; --models chooses among {shown(row.fields)}")
+    if not name or len(name) > MAX_NAME_LENGTH or "\n" in name:
+        choices = shown(row.fields)
+        raise Malformed(f"{column!r} is {short_repr(name)}, not a model's name; --models chooses among {choices}")
     return name
 
 
 @lru_cache(maxsize=1024)
-def _unseen(model: str) -> Reply:
-    return Reply("", model)
+def _stub(model: str) -> Reply:
+    return Reply("", model)  # `WinnerParser` matches votes to the replies' model names
 
 
 def _questions(value: Any) -> list[str]:
@@ -118,8 +119,6 @@ def _questions(value: Any) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def _keys(questions: tuple[str, ...]) -> Keys | None:
-    return (
-        prefix_keys([{"role": "user", "content": text(each)} for each in questions])
-        if "".join(questions).strip()
-        else None
-    )
+    if not "".join(questions).strip():
+        return None
+    return prefix_keys([{"role": "user", "content": text(question)} for question in questions])

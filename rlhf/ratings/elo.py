@@ -12,12 +12,12 @@ SPARE_DRAWS = 2**20
 
 
 def elo(table: VoteTable, k: float, resamples: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """Ratings [models], and the same under random weights for the prompts [models, resamples].
+    """Ratings [models], and their Bayesian bootstrap over prompts [models, resamples].
 
     The order of the votes is kept in every resample. All resamples advance together, one vote at a time.
     """
     # A weight for every prompt in every resample would not fit in memory, so each prompt reads its own window of one
-    # long run of draws. The windows start at different places, so within a resample the weights are independent.
+    # long array of draws. The windows start at different offsets, so within a resample the weights are independent.
     draws = rng.standard_exponential(table.prompts + SPARE_DRAWS + resamples)
     starts = rng.choice(table.prompts + SPARE_DRAWS, table.prompts, replace=False)[table.prompt]
     ratings = [MEAN] * len(table.names)
@@ -25,15 +25,15 @@ def elo(table: VoteTable, k: float, resamples: int, rng: np.random.Generator) ->
     rows = list(resampled)
     columns = (table.first, table.second, table.score, k * table.weight, starts)
     for first, second, score, step, start in zip(*(column.tolist() for column in columns), strict=True):
-        change = step * float(_surprise(score, ratings[first] - ratings[second]))
+        change = step * float(_prediction_error(score, ratings[first] - ratings[second]))
         ratings[first] += change
         ratings[second] -= change
-        changes = step * draws[start : start + resamples] * _surprise(score, rows[first] - rows[second])
+        changes = step * draws[start : start + resamples] * _prediction_error(score, rows[first] - rows[second])
         rows[first] += changes
         rows[second] -= changes
     return np.array(ratings), resampled
 
 
-def _surprise(score: float, lead: float | Floats) -> float | Floats:
-    """The score less the expected score. The logistic function is written with tanh, which cannot overflow."""
+def _prediction_error(score: float, lead: float | Floats) -> float | Floats:
+    """The actual score minus the expected score. The logistic function is written with tanh, which cannot overflow."""
     return score - 0.5 - 0.5 * np.tanh(lead * (0.5 / POINTS_PER_LOGIT))

@@ -1,4 +1,4 @@
-"""Whether a set of labels is any good: repeats, contradictions, agreement, and habits of position and length."""
+"""Label quality metrics: duplicates, contradictions, inter-annotator agreement, and position and length bias."""
 
 import random
 from array import array
@@ -15,7 +15,7 @@ from rlhf.ratings.agreement import agreement_with_others, krippendorff_alpha, ve
 
 EXAMPLES = 3
 LEAST_AGREEING = 3
-FEWEST_SHARED_PAIRS = 3  # before a labeller is named as departing from the rest
+MIN_SHARED_PAIRS = 3  # a labeller needs this many before being listed among those who agree least
 ANONYMOUS = -1
 
 
@@ -28,13 +28,13 @@ class Dissenter:
 
 @dataclass(frozen=True)
 class LabelQuality:
-    """Shares are None where there is nothing to take a share of. A ranking counts as every pair in it."""
+    """A fraction is None if its denominator is zero. A ranking counts as all the pairs in it."""
 
     prompts: int
     votes: int
     ties: int  # votes in which no reply beats another
-    duplicates: int  # votes that repeat one by the same labeller, or by nobody named
-    pairs: int  # different pairs of replies
+    duplicates: int  # votes that repeat an earlier one by the same labeller; anonymous votes count as one labeller
+    pairs: int  # distinct pairs of replies
     contradictions: int  # pairs of which each reply has beaten the other
     cycles: int  # prompts where the majorities say that A beats B, B beats C and C beats A
     first_wins: float | None
@@ -47,14 +47,14 @@ class LabelQuality:
 
 
 class LabelSummary:
-    """Takes comparisons one at a time, and keeps a few numbers for each pair: no texts but the examples."""
+    """Accumulates comparisons one at a time. It keeps a few numbers per pair, and text only for the examples."""
 
     def __init__(self) -> None:
         self.examples: list[Comparison] = []
         self._random = random.Random(0)
         self._names: dict[str, int] = {}
-        self._prompts, self._votes = array("q"), array("q")  # hashes, one a vote
-        self._pair_prompts, self._firsts, self._seconds = array("q"), array("q"), array("q")  # hashes, one a pair
+        self._prompts, self._votes = array("q"), array("q")  # one hash per vote
+        self._pair_prompts, self._firsts, self._seconds = array("q"), array("q"), array("q")  # one hash per pair
         self._verdicts, self._labellers = array("b"), array("i")
         self._ties = self._longer_wins = self._unequal_lengths = 0
 
@@ -90,18 +90,18 @@ class LabelSummary:
 
     def quality(self) -> LabelQuality:
         firsts, seconds, as_listed = np.asarray(self._firsts), np.asarray(self._seconds), np.asarray(self._verdicts)
-        _, leaders, units = np.unique(firsts + seconds, return_index=True, return_inverse=True)  # a sum has no order
-        # Every vote on a pair is turned to the order in which the pair first came.
-        verdicts = np.where(firsts == firsts[leaders][units], as_listed, 2 - as_listed)
+        _, first_seen, units = np.unique(firsts + seconds, return_index=True, return_inverse=True)  # unordered pairs
+        # Flip each verdict, where needed, to the order in which its pair first appeared.
+        verdicts = np.where(firsts == firsts[first_seen][units], as_listed, 2 - as_listed)
         counts = verdict_counts(units, verdicts)
-        first_wins = _share(int((as_listed == 0).sum()), int((as_listed != 1).sum()))
+        first_wins = _fraction(int((as_listed == 0).sum()), int((as_listed != 1).sum()))
 
         labellers = np.asarray(self._labellers)
         named = np.flatnonzero(labellers != ANONYMOUS)
         named = named[np.unique(units[named] * len(self._names) + labellers[named], return_index=True)[1]]  # one each
         named_counts = verdict_counts(units[named], verdicts[named])
         agreement, shared = agreement_with_others(units[named], verdicts[named], labellers[named])
-        overall = _share(float(agreement @ shared), int(shared.sum()))
+        overall = _fraction(float(agreement @ shared), int(shared.sum()))
 
         lead = counts[:, 0] - counts[:, 2]
         return LabelQuality(
@@ -111,9 +111,9 @@ class LabelSummary:
             duplicates=len(self._votes) - len(np.unique(self._votes)),
             pairs=len(counts),
             contradictions=int(((counts[:, 0] > 0) & (counts[:, 2] > 0)).sum()),
-            cycles=_cycles(np.asarray(self._pair_prompts)[leaders], firsts[leaders], seconds[leaders], lead),
+            cycles=_cycles(np.asarray(self._pair_prompts)[first_seen], firsts[first_seen], seconds[first_seen], lead),
             first_wins=first_wins,
-            longer_wins=_share(self._longer_wins, self._unequal_lengths),
+            longer_wins=_fraction(self._longer_wins, self._unequal_lengths),
             labellers=len(self._names),
             shared_pairs=int((named_counts.sum(axis=1) > 1).sum()),
             alpha=krippendorff_alpha(named_counts, sides_are_arbitrary=first_wins == 1),
@@ -122,14 +122,14 @@ class LabelSummary:
         )
 
     def _least_agreeing(self, agreement: NDArray, shared: NDArray, overall: float) -> list[Dissenter]:
-        """Those furthest below the mean in standard errors, so that a few unlucky votes do not top the list."""
-        shortfall = (overall - agreement) * np.sqrt(shared) * (shared >= FEWEST_SHARED_PAIRS)
+        """The labellers furthest below the mean in standard errors, so that a few odd votes do not top the list."""
+        shortfall = (overall - agreement) * np.sqrt(shared) * (shared >= MIN_SHARED_PAIRS)
         names = list(self._names)
         worst = [n for n in np.argsort(-shortfall, kind="stable")[:LEAST_AGREEING] if shortfall[n] > 1e-9]
         return [Dissenter(names[n], float(agreement[n]), int(shared[n])) for n in worst]
 
 
-def _share(part: float, whole: int) -> float | None:
+def _fraction(part: float, whole: int) -> float | None:
     return part / whole if whole else None
 
 

@@ -1,4 +1,4 @@
-"""Votes in, models out: best first, with intervals and the warnings that the votes call for."""
+"""Turn votes into a leaderboard, with confidence intervals and warnings about the data."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -69,14 +69,14 @@ def rate(votes: Iterable[Vote], config: RatingConfig | None = None) -> Leaderboa
     table = VoteTable.of(votes)
     if not len(table):
         raise UserError("there is no vote between two different models, so there is nothing to rate.")
-    table, notes = _one_group(table, config.largest_group)
+    table, notes = _connected(table, config.largest_group)
     rng = np.random.default_rng(config.seed)
     if config.method == "bt":
         points, resampled = bradley_terry(table, config.resamples, rng)
         notes += _unbeaten(table)
     else:
         points, resampled = elo(table, config.k, config.resamples, rng)
-    notes += _doubts(table)
+    notes += _warnings(table)
     low, high = np.quantile(resampled, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1)
     columns = (points, np.minimum(low, points), np.maximum(high, points), table.counts())
     ratings = list(map(Rating, table.names, *(column.tolist() for column in columns)))
@@ -84,8 +84,8 @@ def rate(votes: Iterable[Vote], config: RatingConfig | None = None) -> Leaderboa
     return Leaderboard([ratings[i] for i in order], resampled[order], config.method, len(table), table.prompts, notes)
 
 
-def _one_group(table: VoteTable, take_largest: bool) -> tuple[VoteTable, list[str]]:
-    """Ratings from groups that never met would sit on one scale and mean nothing against each other."""
+def _connected(table: VoteTable, take_largest: bool) -> tuple[VoteTable, list[str]]:
+    """Require a connected comparison graph, since ratings from groups that never met are not comparable."""
     count, labels = connected_components(table.wins() > 0, directed=False)
     if count == 1:
         return table, []
@@ -93,7 +93,7 @@ def _one_group(table: VoteTable, take_largest: bool) -> tuple[VoteTable, list[st
     if not take_largest:
         groups = "".join(f"\n  {_listed(table, labels == label)}" for label in by_size[:NAMES_SHOWN])
         raise UserError(
-            f"the models fall into {count} groups that never met, so no one scale holds them:{groups}\n"
+            f"the models fall into {count} groups that never met, so their ratings cannot be compared:{groups}\n"
             "Add votes between the groups, or rate the largest alone with --largest-group."
         )
     largest = labels == by_size[0]
@@ -113,7 +113,7 @@ def _unbeaten(table: VoteTable) -> list[str]:
     ]
 
 
-def _doubts(table: VoteTable) -> Iterator[str]:
+def _warnings(table: VoteTable) -> Iterator[str]:
     if not table.has_prompts:
         yield "The votes name no prompts, so the intervals take them as independent. If they are not, see --prompt."
     elif table.prompts < FEW_PROMPTS:

@@ -1,4 +1,4 @@
-"""A leaderboard as a picture: a dot and an interval for each model."""
+"""Plot a leaderboard, with a dot and a confidence interval for each model."""
 
 from pathlib import Path
 
@@ -10,20 +10,20 @@ from rlhf.ratings.elo import MEAN
 from rlhf.ratings.leaderboard import LEVEL, Leaderboard
 
 SUFFIXES = (".png", ".svg", ".pdf")
-LONGEST_NAME = 48
-INCHES_A_MODEL = 0.24
+MAX_LENGTH = 48  # of a model's name
+INCHES_PER_MODEL = 0.24
 BLUE = "#2456c7"
 
 
 def check_plot_path(path: Path) -> None:
-    """Refuses before the votes are read, and keeps a slip of the hand from writing a picture over them."""
+    """Called before the votes are read. It also stops a mistyped command from overwriting them with a plot."""
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"{path}: a plot's name must end in {', '.join(SUFFIXES)}.")
 
 
 def draw(board: Leaderboard) -> Figure:
     ratings, rows = board.ratings, range(len(board.ratings))
-    figure = Figure(figsize=(8, 1.3 + INCHES_A_MODEL * len(ratings)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + INCHES_PER_MODEL * len(ratings)), layout="constrained")
     axes = figure.subplots()
     axes.axvline(MEAN, color="0.6", linewidth=0.8)
     axes.hlines(rows, [r.low for r in ratings], [r.high for r in ratings], color=BLUE, alpha=0.45, linewidth=2.5)
@@ -49,6 +49,6 @@ def save_plot(board: Leaderboard, path: Path) -> None:
 
 
 def _label(name: str) -> str:
-    """One short line. The middle goes, as checkpoints' names often differ only at the end."""
+    """Shorten a name to one line by cutting its middle, since checkpoint names often differ only at the end."""
     name = printable(" ".join(name.split()))
-    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME // 2]}…{name[1 - LONGEST_NAME // 2 :]}"
+    return name if len(name) <= MAX_LENGTH else f"{name[: MAX_LENGTH // 2]}…{name[1 - MAX_LENGTH // 2 :]}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from rlhf.data.read import SAMPLE_ROWS, counted, read_comparisons
+from rlhf.data.read import SAMPLE_ROWS, parse_rows, read_comparisons
 from rlhf.data.row import Sample
 from rlhf.data.rows import as_source, rows
 from rlhf.data.source import DataSource, listed
@@ -31,7 +31,7 @@ def _file_votes(source: DataSource, tally: Tally) -> Iterator[Vote]:
     top = list(islice(rows(source), SAMPLE_ROWS))
     if top and is_battle_log(sample := Sample.of(top), source):
         log = BattleLog(sample, source)
-        yield from counted(rows(source, tally), log.votes, source, tally)
+        yield from parse_rows(rows(source, tally), log.votes, source, tally)
         log.finish()
     else:
         # A reward model learns nothing from two replies that are the same, but a rating does.

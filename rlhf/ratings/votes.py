@@ -1,4 +1,4 @@
-"""What a rating is made from: two names, who won, and on which prompt."""
+"""The input to a rating: two model names, who won, and on which prompt."""
 
 import math
 from array import array
@@ -24,17 +24,17 @@ MAX_MODELS = 500  # every resample solves a dense system of this size
 
 
 class Vote(NamedTuple):
-    """One result between two models. Votes with equal prompts are resampled together; None stands alone."""
+    """One result between two models. Votes on one prompt are resampled together; with None, a vote is independent."""
 
     first: str
     second: str
-    score: float  # the first's share: WIN, TIE, LOSS, or a judge's probability
+    score: float  # for the first model: WIN, TIE, LOSS, or a judge's probability that it wins
     prompt: Hashable = None
     weight: float = 1.0
 
 
 def votes_in(comparisons: Iterable[Comparison], tally: Tally | None = None) -> Iterator[Vote]:
-    """A vote for each two replies from different models. Comparisons that hold none are dropped in the tally."""
+    """Yield a vote for each pair of replies from different models. A comparison with none is counted as dropped."""
     for comparison in comparisons:
         named = [(r.model, rank) for r, rank in zip(comparison.replies, comparison.ranks, strict=True) if r.model]
         prompt = prefix_keys(comparison.prompt)

@@ -302,4 +302,4 @@ def test_indented_code_keeps_its_first_indent(code, sft):
     assert sft("qwen2_5", {"question": "a", "answer": code})[0].endswith(f"«{code}<|im_end|>»")
     for name, lead in (("qwen2_5", ""), ("qwen3_5_think", "Hmm.\n</think>\n\n"), ("mistral_7b_v0_3", " ")):
         encoder = templates.encoder(name)
-        assert drawn(encoder, lead + code + encoder.template.end).text == code
+        assert drawn(encoder, lead + code + encoder.template.end_token).text == code

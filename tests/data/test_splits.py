@@ -11,7 +11,7 @@ def test_a_prompt_is_placed_by_its_first_user_turn_however_it_is_typed():
     assert split_key("How do I pay?") != split_key("How do I play?")
 
 
-def test_shares_are_as_asked_and_stay_put_as_data_grows():
+def test_split_fractions_are_as_asked_and_stable_as_data_grows():
     prompts, split = [f"question {n}" for n in range(5000)], Split(validation=0.1, test=0.2)
     few, many = (split_rows(rows, split_key, split, (), Tally()) for rows in (prompts[:500], prompts[::-1]))
     assert [len(rows) / 5000 for rows in vars(many).values()] == pytest.approx([0.7, 0.1, 0.2], abs=0.02)

@@ -98,7 +98,7 @@ def test_a_taught_reply_is_parsed_back_and_spelled_markers_stay_text(name):
         (user(spelled), Reply(spelled)),
         *[c[:2] for c in CONVERSATIONS.values()][3:5],
     ]:
-        if reply.tool_calls and not (encoder.template.shows_calls and encoder.parser.response_template):
+        if reply.tool_calls and not (encoder.template.renders_tool_calls and encoder.parser.response_template):
             continue
         sequence = encoder.turn(prompt, reply)
         *tokens, stop = sequence.targets.tolist()

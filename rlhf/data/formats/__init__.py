@@ -1,4 +1,4 @@
-"""The layouts of preference data. A new one is a module here with a subclass of `Format`."""
+"""The formats of preference data. To add one, put a module here with a subclass of `Format`."""
 
 import importlib
 import pkgutil
@@ -18,33 +18,33 @@ from rlhf.errors import UserError
 def formats() -> list[type[Format]]:
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
-    return sorted(Format.known, key=lambda layout: (layout.generality, layout.name))
+    return sorted(Format.known, key=lambda reader: (reader.generality, reader.name))
 
 
 def recognise(sample: Sample, source: DataSource) -> type[Format] | None:
     """The format that the user named, or the most specific one that fits the fields and uses every flag given."""
     if source.format is None:
-        fitting = (layout for layout in formats() if not _unused(layout, source) and layout.recognises(sample))
+        fitting = (reader for reader in formats() if not _unused(reader, source) and reader.recognises(sample))
         return next(fitting, None)
-    for layout in formats():
-        if plain(source.format) in map(plain, (layout.name, *layout.aliases)):
-            return layout
+    for reader in formats():
+        if plain(source.format) in map(plain, (reader.name, *reader.aliases)):
+            return reader
     raise UserError(f"there is no format {source.format!r}. The formats are {', '.join(f.name for f in formats())}.")
 
 
 def open_format(sample: Sample, source: DataSource) -> Format:
-    """The reader of a file. One that no format recognises is a table, whose reader says what it cannot find."""
-    layout = recognise(sample, source)
-    if layout is None and (source.pairs or source.chosen or source.rejected or source.separator):
-        layout = Pairwise if source.pairs else RightWrong
-    elif layout is None or (layout is Long and source.format is None and len(listed(source.replies)) > 1):
-        one_a_row = source.reply or source.group or 1 in (len(listed(source.scores)), len(listed(source.ranks)))
-        layout = Long if one_a_row and len(listed(source.replies)) < 2 else Table
-    if unused := _unused(layout, source):
-        raise UserError(f"{sample.place}: this is read as the {layout.name} format, which has no {flag(unused[0])}.")
-    return layout(sample, source)
+    """Create a file's reader. An unrecognised file is read as a table, whose errors say which column is missing."""
+    reader = recognise(sample, source)
+    if reader is None and (source.pairs or source.chosen or source.rejected or source.separator):
+        reader = Pairwise if source.pairs else RightWrong
+    elif reader is None or (reader is Long and source.format is None and len(listed(source.replies)) > 1):
+        one_per_row = source.reply or source.group or 1 in (len(listed(source.scores)), len(listed(source.ranks)))
+        reader = Long if one_per_row and len(listed(source.replies)) < 2 else Table
+    if unused := _unused(reader, source):
+        raise UserError(f"{sample.place}: this is read as the {reader.name} format, which has no {flag(unused[0])}.")
+    return reader(sample, source)
 
 
-def _unused(layout: type[Format], source: DataSource) -> list[str]:
+def _unused(reader: type[Format], source: DataSource) -> list[str]:
     settings = (*COLUMN_SETTINGS, "winner_values", "labeling_config", "separator", "pairs")
-    return [name for name in settings if getattr(source, name) and name not in layout.settings]
+    return [name for name in settings if getattr(source, name) and name not in reader.settings]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from rlhf.data.formats.base import Outcome, PromptReader, replies_to
 from rlhf.data.formats.table import Table
+from rlhf.data.formats.winners import NO_VOTE
 from rlhf.data.messages import as_prompt, split_replies
 from rlhf.data.records import Prompt, Reply
 from rlhf.data.row import Row, Sample, Unusable, number
 from rlhf.data.source import DataSource
 from rlhf.data.turn_lists import conversation_in, first_question, has_turn_lists
-from rlhf.data.winners import NO_VOTE
 
 WINS, TIED = ["winner_model_a", "winner_model_b"], "winner_tie"
 

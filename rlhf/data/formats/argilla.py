@@ -6,11 +6,11 @@ from itertools import zip_longest
 from typing import Any
 
 from rlhf.data.formats.base import Outcome
+from rlhf.data.formats.labeling_tool import Answers, LabelingTool
 from rlhf.data.formats.table import Ranking
-from rlhf.data.formats.tool import Answers, Tool
+from rlhf.data.formats.winners import names_a_side
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, text
 from rlhf.data.source import DataSource
-from rlhf.data.winners import names_a_side
 
 FLAT = ".responses"
 NOT_COMPLETED = "not completed"
@@ -20,12 +20,12 @@ class _BareRanking(Ranking):
     """A list of options with no ranks, as the SDK writes it."""
 
 
-class Argilla(Tool):
+class Argilla(LabelingTool):
     name = "argilla"
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
-        self.response_counts: Counter[int] = Counter()  # of completed records whose responses have no status
+        self.response_counts: Counter[int] = Counter()  # completed records with no statuses, by number of responses
 
     @staticmethod
     def recognises(sample: Sample) -> bool:
@@ -58,7 +58,7 @@ class Argilla(Tool):
         return super().votes(row)
 
     def is_decisive(self, answer: Any) -> bool:
-        # A question with several labels has a bare list too.
+        # A multi-label question also has a bare list as its answer.
         if isinstance(answer, _BareRanking):
             fields = self.tasks(self.sample.rows[:1])
             return all(names_a_side(option) or fields.has(option) for option in answer.options)
@@ -72,7 +72,7 @@ class Argilla(Tool):
     def finish(self) -> None:
         super().finish()
         self.check_orders("the SDK can drop the ranks without sorting by them; export from the server instead")
-        # Each completed record has the same number of submitted responses at least, so only the surplus is in doubt.
+        # Every completed record has the required number of submitted responses, so only extra ones may be drafts.
         if doubtful := self.response_counts.total() - self.response_counts[min(self.response_counts, default=0)]:
             self.warnings.append(
                 f"{self.sample.place}: some completed records have more responses than others ({doubtful:,} do), and "
@@ -81,7 +81,7 @@ class Argilla(Tool):
 
 
 def _responses(row: Row) -> Iterator[tuple[str, int, Any, Any, Any]]:
-    """Each response's question, place in its list, value, user and status."""
+    """Yield each response's question, index, value, user and status."""
     if isinstance(row.get("fields"), dict):
         responses = row.inner(row.get("responses") or {})
         for question in responses.fields:
@@ -98,7 +98,7 @@ def _responses(row: Row) -> Iterator[tuple[str, int, Any, Any, Any]]:
 
 
 def _answer(value: Any) -> Any:
-    if isinstance(value, dict) and value.keys() == {"value", "rank"}:  # Arrow turns a list of objects inside out
+    if isinstance(value, dict) and value.keys() == {"value", "rank"}:  # Arrow stores a list of objects as columns
         options, ranks = sequence(value["value"]), sequence(value["rank"])
         value = [{"value": option, "rank": rank} for option, rank in zip_longest(options, ranks)]
     if not isinstance(value, list):

@@ -1,14 +1,14 @@
-"""What every format of preference data provides, and the few steps that they share."""
+"""The `Format` base class, and helpers that turn a row's values into a `Comparison`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from rlhf.data.formats.winners import NO_VOTE
 from rlhf.data.messages import reply_of
 from rlhf.data.records import Comparison, Prompt, Reply
-from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, brief, label, number
+from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, label, number, short_repr
 from rlhf.data.source import DataSource
-from rlhf.data.winners import NO_VOTE
 
 type Outcome = Comparison | Unusable
 type PromptReader = tuple[Iterable[Row], Callable[[Row], Iterable[Prompt | Unusable]]]
@@ -19,7 +19,7 @@ FIRST, SECOND, TIE = (1, 2), (2, 1), (1, 1)
 
 @dataclass(frozen=True, slots=True)
 class Absent(Reply):
-    """Stands where a row has no reply, until the vote on the others is read."""
+    """A placeholder for a missing reply. It keeps the other replies' positions until the vote has been read."""
 
     reason: str = "missing reply"
 
@@ -30,13 +30,13 @@ class Blank(Absent):
 
 
 class Format:
-    """The reader of one file."""
+    """Reads the preference data in one file. A subclass registers itself by having a `name`."""
 
     known: ClassVar[list[type["Format"]]] = []
 
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
-    generality: ClassVar[int] = 0  # a format is tried after those that are more specific
+    generality: ClassVar[int] = 0  # formats are tried in increasing order of this
     settings: ClassVar[frozenset[str]] = frozenset()  # the column settings that it uses
 
     def __init_subclass__(cls) -> None:
@@ -52,7 +52,7 @@ class Format:
         raise NotImplementedError
 
     def gather(self, rows: Iterator[Row]) -> Iterable[Row]:
-        """Bring together the rows of one judgement, where a format spreads it over several."""
+        """Group the rows of each comparison, for formats that spread one over several rows."""
         return rows
 
     def votes(self, row: Row) -> Iterator[Outcome]:
@@ -61,12 +61,12 @@ class Format:
 
     @classmethod
     def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
-        """Rows, and a function for a row's prompts. Overridden where prompts can be read without the votes."""
+        """The rows, and a function that gives a row's prompts. Override it if prompts can be read without votes."""
         layout = cls(sample, source)
         return layout.gather(rows), lambda row: (v if isinstance(v, Unusable) else v.prompt for v in layout.votes(row))
 
     def finish(self) -> None:
-        """Raise UserError for what shows only once the whole file is read."""
+        """Raise `UserError` for problems that show only after the whole file has been read."""
 
 
 def replies_to(prompt: Prompt, texts: Iterable[Any], models: Sequence[Any] = ()) -> tuple[Reply, ...]:
@@ -85,10 +85,10 @@ def cell_replies(prompt: Prompt, cells: Sequence[Any], models: Sequence[Any] = (
     return tuple([Blank(r.text, r.model) if isinstance(cell, str) and not cell.strip() else r for cell, r in replies])
 
 
-def voted_on(vote: Comparison, named_blanks: bool) -> Outcome:
-    """The vote without its absent replies. A blank cell is an empty reply if it alone is ranked last.
+def without_absent_replies(vote: Comparison, named_blanks: bool) -> Outcome:
+    """Remove a vote's missing replies. A blank cell counts as an empty reply if it alone is ranked last.
 
-    With `named_blanks`, so is one that names its model.
+    With `named_blanks`, it also counts as an empty reply if its model is named.
     """
     absent = [reply for reply in vote.replies if isinstance(reply, Absent)]
     if not absent:
@@ -100,21 +100,21 @@ def voted_on(vote: Comparison, named_blanks: bool) -> Outcome:
         elif not isinstance(reply, Absent):
             kept.append((reply, rank))
     ranks = [rank for _, rank in kept]
-    if len(kept) < 2 or min(vote.ranks) < min(ranks) == max(ranks):  # losing to the same winner is no tie
+    if len(kept) < 2 or min(vote.ranks) < min(ranks) == max(ranks):  # both losing to a missing reply is not a tie
         return Unusable(min(absent, key=lambda reply: isinstance(reply, Blank)).reason)
     return replace(vote, replies=tuple([reply for reply, _ in kept]), ranks=ranks_from(ranks))
 
 
-def ranks_from(costs: Sequence[float]) -> tuple[int, ...]:
-    """Rank 1 for the lowest cost, with no gaps."""
-    ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs)), 1)}
-    return tuple([ranks[cost] for cost in costs])
+def ranks_from(values: Sequence[float]) -> tuple[int, ...]:
+    """Dense ranks: 1 for the lowest value, equal ranks for equal values, and no gaps."""
+    ranks = {value: rank for rank, value in enumerate(sorted(set(values)), 1)}
+    return tuple([ranks[value] for value in values])
 
 
-def judged(
+def comparison_from(
     prompt: Prompt, replies: Sequence[Reply], values: Sequence[Any], *, highest_wins: bool, **details: Any
 ) -> Outcome:
-    """The comparison of those replies that have a score or a rank."""
+    """Build a comparison from scores or ranks, leaving out the replies that have none."""
     if len(values) != len(replies):
         raise Malformed(f"there are {len(replies)} replies but {len(values)} scores or ranks")
     numbers = [None if isinstance(value, ErrorValue) else number(value) for value in values]
@@ -127,12 +127,12 @@ def judged(
     return Comparison(prompt, tuple([reply for reply, _ in marked]), ranks, **details)
 
 
-def coded(row: Row, column: str, meanings: Mapping[int, tuple[int, ...]]) -> tuple[int, ...]:
-    """The ranks that a format's own numeric code stands for."""
+def ranks_from_code(row: Row, column: str, meanings: Mapping[int, tuple[int, ...]]) -> tuple[int, ...]:
+    """Look up the ranks for the numeric code in a column."""
     if (code := number(row.need(column))) is None:
         raise Unusable(NO_VOTE)
     if code not in meanings:
-        raise Malformed(f"{column} is {brief(row.get(column))}, not one of {', '.join(map(str, meanings))}")
+        raise Malformed(f"{column} is {short_repr(row.get(column))}, not one of {', '.join(map(str, meanings))}")
     return meanings[int(code)]
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rlhf.data import names
-from rlhf.data.formats.base import FIRST, SECOND, TIE, Format, Outcome, cell_replies, coded
+from rlhf.data.formats.base import FIRST, SECOND, TIE, Format, Outcome, cell_replies, ranks_from_code
 from rlhf.data.messages import as_prompt, conversation, turn
 from rlhf.data.records import Comparison, Prompt
 from rlhf.data.row import Row, Sample, number, text
@@ -20,13 +20,13 @@ class HelpSteer(Format):
 
     @staticmethod
     def recognises(sample: Sample) -> bool:
-        # Another table may have a winner, and beside it a strength that has no sign.
+        # A table with a winner column is not HelpSteer, even if it also has an unsigned strength.
         has_winner = sample.column(*names.WINNER) is not None
         return sample.has("response1", "response2") and sample.column(*STRENGTH) is not None and not has_winner
 
     def votes(self, row: Row) -> Iterator[Outcome]:
         column = row.column(*STRENGTH) or STRENGTH[0]
-        ranks, prompt = coded(row, column, MEANINGS), self._prompt(row)
+        ranks, prompt = ranks_from_code(row, column, MEANINGS), self._prompt(row)
         replies = cell_replies(prompt, [row.need("response1"), row.need("response2")])
         yield Comparison(prompt, replies, ranks, meta={"strength": int(abs(number(row.get(column)) or 0))})
 
@@ -38,5 +38,5 @@ class HelpSteer(Format):
             return as_prompt(first, self.source.is_chat)
         return [
             turn("user", first),
-            *(turn(role.lower(), said) for role, said in zip(later[::2], later[1::2], strict=True)),
+            *(turn(role.lower(), content) for role, content in zip(later[::2], later[1::2], strict=True)),
         ]

@@ -6,9 +6,10 @@ from typing import Any
 
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column
-from rlhf.data.formats.base import Outcome, judged, replies_to
-from rlhf.data.formats.tool import Answers, Tool
-from rlhf.data.labeling_config import read_labeling_config
+from rlhf.data.formats.base import Outcome, comparison_from, replies_to
+from rlhf.data.formats.label_studio_config import read_labeling_config
+from rlhf.data.formats.labeling_tool import Answers, LabelingTool
+from rlhf.data.formats.winners import NO_VOTE, names_a_side
 from rlhf.data.messages import turn
 from rlhf.data.row import (
     Malformed,
@@ -25,11 +26,10 @@ from rlhf.data.row import (
     unpacked,
 )
 from rlhf.data.source import DataSource, flag, listed
-from rlhf.data.winners import NO_VOTE, names_a_side
 from rlhf.errors import UserError
 
-LONGEST_CHOICE = 40
-OURS = "rlhf"  # the key under which `rlhf sample` keeps a task's true prompt and its models
+MAX_CHOICE_LENGTH = 40
+RLHF_KEY = "rlhf"  # the hidden field in which `rlhf sample` stores a task's original prompt and its models
 
 
 class _Side(str):
@@ -43,15 +43,15 @@ class _Order:
     lists: dict[str, Any]
 
 
-class LabelStudio(Tool):
+class LabelStudio(LabelingTool):
     name = "label-studio"
-    settings = Tool.settings | {"labeling_config"}
+    settings = LabelingTool.settings | {"labeling_config"}
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
-        self.ours = sample.has(OURS, "reply1") or sample.get(f"data.{OURS}") is not None
+        self.ours = sample.has(RLHF_KEY, "reply1") or sample.get(f"data.{RLHF_KEY}") is not None
         if self.ours and not source.prompt:
-            # As in our record, a string is raw text unless `chat` is set.
-            source = replace(source, prompt=f"{OURS}.prompt", chat=bool(source.chat))
+            # As in our own format, a string prompt is raw text unless `chat` is set.
+            source = replace(source, prompt=f"{RLHF_KEY}.prompt", chat=bool(source.chat))
         super().__init__(sample, source)
         self.config = read_labeling_config(source.labeling_config) if source.labeling_config else None
         self.named = {
@@ -64,20 +64,21 @@ class LabelStudio(Tool):
     @staticmethod
     def recognises(sample: Sample) -> bool:
         if isinstance(sample.get("data"), dict):
-            return bool(sample.column("annotations", "completions", "predictions") or sample.get(f"data.{OURS}"))
+            return bool(sample.column("annotations", "completions", "predictions") or sample.get(f"data.{RLHF_KEY}"))
         is_flat = sample.has("annotation_id") and sample.column("lead_time", "annotator") is not None
         return (
             is_flat
-            or sample.has(OURS, "reply1")
+            or sample.has(RLHF_KEY, "reply1")
             or any(isinstance(_control(value), _Side | _Order) for value in sample.fields.values())
         )
 
     def task(self, row: Row) -> Row:
         fields = {"id": row.get("id")} | row.fields["data"] if _is_nested(row) else dict(row.fields)
         if self.ours:
-            fields[OURS] = row.inner(fields.get(OURS)).fields
-            fields.update(zip(("reply1", "reply2"), sequence(fields[OURS].get("replies")), strict=False))  # messages
-            # A blank side was shown as an empty reply, and is not a missing one.
+            fields[RLHF_KEY] = row.inner(fields.get(RLHF_KEY)).fields
+            messages = sequence(fields[RLHF_KEY].get("replies"))
+            fields.update(zip(("reply1", "reply2"), messages, strict=False))
+            # In our tasks, a blank side is an empty reply rather than a missing one.
             fields |= {side: turn("assistant", "") for side in ("reply1", "reply2") if fields.get(side) == ""}
         return Row(fields, row.place)
 
@@ -128,7 +129,7 @@ class LabelStudio(Tool):
             marked = [key for key in shown_replies if key in _marked(tasks)]
             replies = replies or marked or (shown_replies if source.prompt or obvious else None)
         if self.ours and not source.models and (replies or ["reply1", "reply2"]) == ["reply1", "reply2"]:
-            models = [f"{OURS}.models.{side}" for side in (0, 1)]
+            models = [f"{RLHF_KEY}.models.{side}" for side in (0, 1)]
             source = replace(source, models=models if tasks.get(models[1], ...) is not ... else None)
         if not isinstance(answer, _Side):
             return replace(source, replies=replies)
@@ -150,7 +151,7 @@ class LabelStudio(Tool):
             name
             for row in ([] if self.named else sample.rows)
             for name, value in row.fields.items()
-            if isinstance(value, str) and len(value) <= LONGEST_CHOICE and names_a_side(value)
+            if isinstance(value, str) and len(value) <= MAX_CHOICE_LENGTH and names_a_side(value)
         }
         fields = (*names.REPLY_STEMS, *names.MODEL)
         return {name for name in votes if not names.side_mark(name, fields) and plain(name) not in names.ANNOTATOR}
@@ -183,7 +184,8 @@ class LabelStudio(Tool):
         prompt = prompts.read(task)
         texts = [item.get(item.column("body", "text", "html", "title")) for item in items]
         replies = replies_to(prompt, texts, [item.get("model") for item in items])
-        return judged(prompt, replies, values, highest_wins=False, annotator=annotator, id=label(task.get("id")))
+        task_id = label(task.get("id"))
+        return comparison_from(prompt, replies, values, highest_wins=False, annotator=annotator, id=task_id)
 
 
 def _is_nested(row: Row) -> bool:
@@ -199,7 +201,7 @@ def _person(value: Any) -> str | None:
 
 
 def _marked(tasks: Sample) -> list[str]:
-    """Numbered or lettered fields, which are safe to read as shown in that order."""
+    """The numbered or lettered fields, which can be assumed to have been shown in that order."""
     sets = names.marked_sets(tasks.fields, names.WORDED_STEMS) or names.marked_sets(
         [name for name in tasks.fields if not names.side_mark(name, names.MODEL + names.SCORE)], (r"[a-z]*?",)
     )
@@ -220,7 +222,7 @@ def _answer(value: Any) -> Any:
 
 
 def _control(cell: Any) -> Any:
-    """The answer that a flat export's cell holds, where its shape shows that it is one."""
+    """The answer in a flat export's cell, or None if the cell does not have the shape of a control's value."""
     if isinstance(cell, str) and not cell.startswith(("[{", "[ {", '{"', "{'")):
         return None
     value = unpacked(cell)

@@ -1,4 +1,4 @@
-"""One reply a row, with a score or a rank. Rows with the same prompt and annotator are one judgement."""
+"""One reply per row, with a score or a rank. Rows with the same prompt and annotator form one comparison."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -15,14 +15,14 @@ from rlhf.data.columns import (
     optional_column,
     reply_column,
 )
-from rlhf.data.formats.base import Format, Outcome, PromptReader, cell_replies, judged
+from rlhf.data.formats.base import Format, Outcome, cell_replies, comparison_from
 from rlhf.data.formats.table import Table
+from rlhf.data.formats.winners import NO_VOTE
 from rlhf.data.io.grouping import Groups
 from rlhf.data.messages import check_prompt
 from rlhf.data.records import Prompt, Reply
 from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, label, number
 from rlhf.data.source import DataSource, flag, listed
-from rlhf.data.winners import NO_VOTE
 from rlhf.errors import UserError
 
 
@@ -35,6 +35,7 @@ class Long(Format):
     aliases = ("rows",)
     generality = 4
     settings = frozenset({"prompt", "system", "reply", "replies", "scores", "ranks", "models", "annotator", "group"})
+    prompt_reader = Table.prompt_reader
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
@@ -56,17 +57,13 @@ class Long(Format):
     def recognises(sample: Sample) -> bool:
         return bool(sample.column(*names.REPLY) and sample.column(*names.SCORE, *names.RANK))
 
-    @classmethod
-    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
-        return Table.prompt_reader(sample, rows, source)
-
     def gather(self, rows: Iterator[Row]) -> Iterator[Row]:
         with closing(Groups()) as groups:
             for row in rows:
                 try:
                     key, reply, value = self._read(row)
                 except (Malformed, Unusable):
-                    yield row  # `votes` fails on it in the same way, and it is reported at its own line
+                    yield row  # `votes` raises the same error, which is then reported with this row's line
                 else:
                     groups.add(key, (key, reply, value, row.place))
             for members in groups:
@@ -77,7 +74,7 @@ class Long(Format):
             self._read(row)
         keys, replies, values, _ = zip(*row.fields["members"], strict=True)
         prompt, annotator, group = keys[0]
-        yield judged(prompt, replies, values, highest_wins=self.highest_wins, annotator=annotator, id=group)
+        yield comparison_from(prompt, replies, values, highest_wins=self.highest_wins, annotator=annotator, id=group)
 
     def _read(self, row: Row) -> tuple[tuple[Prompt, str | None, str | None], Reply, Any]:
         check_prompt(prompt := self.prompt.read(row))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlhf.data import names
-from rlhf.data.columns import PromptColumns, annotator_column, no_column
-from rlhf.data.formats.base import Format, Outcome, PromptReader, judged, replies_to
+from rlhf.data.columns import PromptColumns, annotator_column
+from rlhf.data.formats.base import Format, Outcome, comparison_from, replies_to
 from rlhf.data.formats.table import Table
 from rlhf.data.row import Row, Sample, label, sequence, shown, unpacked
 from rlhf.data.source import DataSource
@@ -23,12 +23,11 @@ class Nectar(Format):
     aliases = ("distilabel",)
     generality = 2
     settings = frozenset({"prompt", "system", "annotator"})
+    prompt_reader = Table.prompt_reader
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
-        self.prompt = PromptColumns(sample, source)
-        if not self.prompt.columns:
-            raise no_column(sample, "prompt")
+        self.prompt = PromptColumns.required(sample, source)
         if (column := _list_column(sample)) is None:
             raise UserError(f"{sample.place}: expected a list of ranked or scored replies in one of {shown(LISTS)}.")
         self.column, self.annotator = column, annotator_column(sample, source)
@@ -38,10 +37,6 @@ class Nectar(Format):
     def recognises(sample: Sample) -> bool:
         return _list_column(sample) is not None
 
-    @classmethod
-    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
-        return Table.prompt_reader(sample, rows, source)
-
     def votes(self, row: Row) -> Iterator[Outcome]:
         prompt, items = self.prompt.read(row), sequence(row.need(self.column))
         texts = _inside(row, self.column, TEXT) or items
@@ -49,7 +44,7 @@ class Nectar(Format):
         replies = replies_to(prompt, texts, models if len(models) == len(items) else ())
         values = _for_each(row, self.column, SCORES if self.highest_wins else RANKS) or [None] * len(items)
         details = {"annotator": label(row.get(self.annotator)), "id": label(row.get("id"))}
-        yield judged(prompt, replies, values, highest_wins=self.highest_wins, **details)
+        yield comparison_from(prompt, replies, values, highest_wins=self.highest_wins, **details)
 
 
 def _list_column(sample: Sample) -> str | None:

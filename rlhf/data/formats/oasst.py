@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rlhf.data.formats.base import Format, Outcome, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, comparison_from, replies_to
 from rlhf.data.messages import conversation
 from rlhf.data.records import Message
 from rlhf.data.row import Malformed, Row, Sample, Unusable, is_true, label, number
@@ -39,7 +39,7 @@ class Oasst(Format):
             try:
                 nodes = _nodes(row)
             except (Malformed, Unusable):
-                yield row  # `votes` fails on it in the same way, and it is reported at its own line
+                yield row  # `votes` raises the same error, which is then reported with this row's line
                 continue
             if row.has("prompt"):
                 yield from _siblings(nodes)
@@ -57,11 +57,11 @@ class Oasst(Format):
             raise Unusable("fewer than two replies")
         prompt = [node.message for node in thread]
         replies = replies_to(prompt, [node.message["content"] for node in siblings], [node.model for node in siblings])
-        yield judged(prompt, replies, [node.rank for node in siblings], highest_wins=False, id=thread[-1].id)
+        yield comparison_from(prompt, replies, [node.rank for node in siblings], highest_wins=False, id=thread[-1].id)
 
 
 def _nodes(row: Row) -> dict[Any, _Node]:
-    """A flat row's message by its id, or a tree's messages by number, since nested ones need have no id."""
+    """A flat row's message keyed by its id, or a tree's messages keyed by number, since they may have no ids."""
     if not row.has("prompt"):
         node = _node(row, label(row.get("parent_id")))
         if node.id is None:

@@ -9,10 +9,10 @@ from typing import Any
 from rlhf.data.columns import named_columns
 from rlhf.data.formats.base import FIRST, SECOND, Outcome, PromptReader
 from rlhf.data.formats.table import Table, reply_columns, winner_columns
+from rlhf.data.formats.winners import NO_VOTE, WinnerParser, names_a_side
 from rlhf.data.records import Comparison, Reply
-from rlhf.data.row import Malformed, Row, Sample, Unusable, brief, label, sequence, shown, text
+from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, short_repr, shown, text
 from rlhf.data.source import DataSource, flag, listed
-from rlhf.data.winners import NO_VOTE, Winners, names_a_side
 from rlhf.errors import UserError
 
 PREDICTIONS = [f"prediction {n}" for n in range(1, 5)]
@@ -30,7 +30,7 @@ class Pairwise(Table):
             replies, values = source.replies or PREDICTIONS, source.winner_values or [1, 2, 0]
             source = replace(source, replies=replies, pairs=source.pairs or "all", winner_values=values)
         self.pairs = _pairs(source, len(reply_columns(sample, source)))
-        self.sides = Winners(SIDES, source)
+        self.sides = WinnerParser(SIDES, source)
         super().__init__(sample, replace(source, winner_values=None))
         self.has_passages = self.recognises(sample)
 
@@ -55,7 +55,7 @@ class Pairwise(Table):
         if len(values) != len(self.pairs) and not (values := sequence(values[0])):
             raise Unusable(NO_VOTE)
         if len(values) != len(self.pairs):
-            raise Malformed(f"there are {len(self.pairs)} pairs, but the votes are {brief(values)}")
+            raise Malformed(f"there are {len(self.pairs)} pairs, but the votes are {short_repr(values)}")
         for (first, second), value in zip(self.pairs, values, strict=True):
             pair = replies[first], replies[second]
             try:
@@ -69,13 +69,13 @@ class Pairwise(Table):
         super().finish()
 
     def _ranks(self, value: Any, pair: tuple[int, int], replies: Sequence[Reply], place: str) -> tuple[int, ...]:
-        """A vote such as "first" is a place in the pair. Without winner values, "B" is the reply of that name."""
+        """A vote such as "first" is a position in the pair. Without `winner_values`, "B" names the reply column B."""
         if self.sides.given or not names_a_side(value) or re.search("first|second|left|right", str(value).lower()):
             return self.sides.ranks(value, replies, place)
         if (side := self.winners.side(value, place)) not in pair:
             raise UserError(
-                f"{place}: the vote {brief(value)} is on the pair {shown(self.replies[n] for n in pair)}. If it is a "
-                f"place in the pair, give the values for the first and the second with {flag('winner_values')}."
+                f"{place}: the vote {short_repr(value)} is on the pair {shown(self.replies[n] for n in pair)}. "
+                f"If it is a position in the pair, give the values for first and second with {flag('winner_values')}."
             )
         return FIRST if side == pair[0] else SECOND
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import FIRST, SECOND, Format, Outcome, PromptReader, cell_replies, coded
+from rlhf.data.formats.base import FIRST, SECOND, Format, Outcome, cell_replies, ranks_from_code
 from rlhf.data.formats.table import Table
 from rlhf.data.messages import as_prompt
 from rlhf.data.records import Comparison
@@ -18,6 +18,7 @@ class Pku(Format):
     name = "pku"
     aliases = ("pku-saferlhf", "saferlhf")
     settings = frozenset({"winner"})
+    prompt_reader = Table.prompt_reader
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
@@ -34,11 +35,7 @@ class Pku(Format):
     def recognises(sample: Sample) -> bool:
         return sample.has(*REPLIES) and sample.column(*LABELS) is not None
 
-    @classmethod
-    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
-        return Table.prompt_reader(sample, rows, source)
-
     def votes(self, row: Row) -> Iterator[Outcome]:
         prompt = as_prompt(row.need("prompt"), self.source.is_chat)
-        ranks = coded(row, self.label, {0: FIRST, 1: SECOND})
+        ranks = ranks_from_code(row, self.label, {0: FIRST, 1: SECOND})
         yield Comparison(prompt, cell_replies(prompt, [row.need(side) for side in REPLIES]), ranks)

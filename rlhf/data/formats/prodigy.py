@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.columns import PromptColumns, no_column
-from rlhf.data.formats.base import Format, Outcome, judged, replies_to
+from rlhf.data.columns import PromptColumns
+from rlhf.data.formats.base import Format, Outcome, comparison_from, replies_to
+from rlhf.data.formats.winners import NO_VOTE, is_tie
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, sequence, shown
 from rlhf.data.source import DataSource
-from rlhf.data.winners import NO_VOTE, is_tie
 
 
 class Prodigy(Format):
@@ -15,9 +15,7 @@ class Prodigy(Format):
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
-        self.prompt = PromptColumns(sample, source, ["input.text"] if sample.get("input.text") else None)
-        if not self.prompt.columns:
-            raise no_column(sample, "prompt")
+        self.prompt = PromptColumns.required(sample, source, ["input.text"] if sample.get("input.text") else None)
 
     @staticmethod
     def recognises(sample: Sample) -> bool:
@@ -38,4 +36,5 @@ class Prodigy(Format):
         prompt = self.prompt.read(row)
         replies = replies_to(prompt, [option.need("text") for option in options.values()])
         annotator = label(row.get("_annotator_id") or row.get("_session_id"))
-        yield judged(prompt, replies, [id_ in accepted for id_ in options], highest_wins=True, annotator=annotator)
+        scores = [id_ in accepted for id_ in options]
+        yield comparison_from(prompt, replies, scores, highest_wins=True, annotator=annotator)

@@ -7,10 +7,10 @@ from typing import Any
 
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, annotator_column, named_columns, no_column
-from rlhf.data.formats.base import Absent, Format, Outcome, PromptReader, cell_replies, weight_and_margin
+from rlhf.data.formats.base import Absent, Format, Outcome, cell_replies, weight_and_margin
 from rlhf.data.formats.table import Table
 from rlhf.data.records import Comparison, Prompt, Reply
-from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, brief, label, plain, unpacked
+from rlhf.data.row import ErrorValue, Malformed, Row, Sample, Unusable, label, plain, short_repr, unpacked
 from rlhf.data.source import DataSource, flag
 from rlhf.errors import UserError
 
@@ -22,16 +22,15 @@ class RightWrong(Format):
     name = "right-wrong"
     aliases = ("rewardbench", "truthfulqa")
     settings = frozenset({"prompt", "system", "chosen", "rejected", "separator", "annotator"})
+    prompt_reader = Table.prompt_reader
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
         super().__init__(sample, source)
-        self.prompt = PromptColumns(sample, source)
-        if not self.prompt.columns:
-            raise no_column(sample, "prompt")
+        self.prompt = PromptColumns.required(sample, source)
         self.annotator = annotator_column(sample, source)
         self.sides = [named_columns(sample, source, setting) for setting in TRL]
-        for setting, side, obvious in zip(TRL, self.sides, _obvious(sample) or TRL, strict=True):
-            side += [] if side else filter(None, [sample.column(obvious)])
+        for setting, side, default in zip(TRL, self.sides, _known_pair(sample) or TRL, strict=True):
+            side += [] if side else filter(None, [sample.column(default)])
             if not side:
                 raise no_column(sample, setting)
         columns = [column for side in self.sides for column in side]
@@ -48,11 +47,7 @@ class RightWrong(Format):
     def recognises(sample: Sample) -> bool:
         if sample.has(*TRL):
             return sample.has("num_correct") or any(_lists_texts(sample.get(side)) for side in TRL)
-        return _obvious(sample) is not None and not names.marked_sets(sample.fields, names.WORDED_STEMS)
-
-    @classmethod
-    def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
-        return Table.prompt_reader(sample, rows, source)
+        return _known_pair(sample) is not None and not names.marked_sets(sample.fields, names.WORDED_STEMS)
 
     def votes(self, row: Row) -> Iterator[Outcome]:
         prompt = self.prompt.read(row)
@@ -82,12 +77,13 @@ class RightWrong(Format):
         for row, column in ((row, column) for row in sample.rows for column in sorted(self.lists)):
             if isinstance(cell := unpacked(row.get(column)), str) and re.search("[;|\n]", cell.strip()):
                 raise UserError(
-                    f"{row.place}: {column} may hold several answers: {brief(cell)}. Say what is between them with "
-                    f"{flag('separator')}. If each cell is one answer, name the columns with --chosen and --rejected."
+                    f"{row.place}: {column} may hold several answers: {short_repr(cell)}. Say what is between them "
+                    f"with {flag('separator')}. If each cell is one answer, name the columns with --chosen "
+                    "and --rejected."
                 )
 
 
-def _obvious(sample: Sample) -> tuple[str, str] | None:
+def _known_pair(sample: Sample) -> tuple[str, str] | None:
     return next((pair for pair in names.RIGHT_AND_WRONG if sample.has(*pair)), None)
 
 
@@ -96,9 +92,9 @@ def _lists_texts(value: Any) -> bool:
 
 
 def _check_list(cell: str, items: list[str]) -> None:
-    """NumPy prints a list without commas, and Python would read its texts as one."""
+    """Reject a list that NumPy printed without commas, since Python would concatenate its strings."""
     try:
         json.loads(cell)
     except ValueError:
         if re.search(r"""['"]\s+['"]""", cell) and cell.strip() != repr(items):
-            raise Malformed(f"the list {brief(cell)} has no commas between its answers; save it as JSON") from None
+            raise Malformed(f"the list {short_repr(cell)} has no commas between its answers; save it as JSON") from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import FIRST, SECOND, Format, Outcome, cell_replies, coded
+from rlhf.data.formats.base import FIRST, SECOND, Format, Outcome, cell_replies, ranks_from_code
 from rlhf.data.messages import as_prompt
 from rlhf.data.records import Comparison
 from rlhf.data.row import Row, Sample, label
@@ -19,7 +19,6 @@ class Shp(Format):
 
     def votes(self, row: Row) -> Iterator[Outcome]:
         prompt = as_prompt(row.need("history"), self.source.is_chat)
-        ranks = coded(row, "labels", {1: FIRST, 0: SECOND})
-        yield Comparison(
-            prompt, cell_replies(prompt, [row.need(side) for side in REPLIES]), ranks, id=label(row.get("post_id"))
-        )
+        ranks = ranks_from_code(row, "labels", {1: FIRST, 0: SECOND})
+        replies = cell_replies(prompt, [row.need(side) for side in REPLIES])
+        yield Comparison(prompt, replies, ranks, id=label(row.get("post_id")))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import Format, Outcome, coded, replies_to
+from rlhf.data.formats.base import Format, Outcome, ranks_from_code, replies_to
 from rlhf.data.messages import as_prompt
 from rlhf.data.records import Comparison
 from rlhf.data.row import Row, Sample, Unusable, label, text
@@ -23,5 +23,6 @@ class Summarize(Format):
         prompt = as_prompt(f"{text(info.get('title'))}\n\n{body}\n\nTL;DR:".lstrip(), self.source.is_chat)
         replies = replies_to(prompt, [s.need("text") for s in summaries], [s.get("policy") for s in summaries])
         sides = range(len(replies))
-        ranks = coded(row, "choice", {best: tuple(1 + (side != best) for side in sides) for best in sides[:2]})
+        meanings = {best: tuple(1 + (side != best) for side in sides) for best in sides[:2]}
+        ranks = ranks_from_code(row, "choice", meanings)
         yield Comparison(prompt, replies, ranks, label(row.get("worker")), label(info.get("id")))

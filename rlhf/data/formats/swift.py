@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column, reply_column
 from rlhf.data.formats.base import FIRST, Format, Outcome, cell_replies, weight_and_margin
-from rlhf.data.messages import DIFFERENT_PROMPTS, continued, conversation, is_conversation, split_reply
+from rlhf.data.messages import DIFFERENT_PROMPTS, conversation, is_conversation, join_turns, split_reply
 from rlhf.data.records import Comparison
 from rlhf.data.row import Row, Sample, Unusable, is_blank, label
 from rlhf.data.source import DataSource
@@ -37,7 +37,7 @@ class Swift(Format):
             prompt, chosen = split_reply(prompt)
         rejected = row.get(RESPONSE) if is_blank(row.get(MESSAGES) or None) else row.get(MESSAGES)
         if is_conversation(rejected):
-            before, rejected = split_reply(continued(prompt, conversation(rejected)))
+            before, rejected = split_reply(join_turns(prompt, conversation(rejected)))
             if before != prompt:
                 raise Unusable(DIFFERENT_PROMPTS)
         replies = cell_replies(prompt, [chosen, rejected])

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rlhf.data import names
-from rlhf.data.columns import PromptColumns, annotator_column, named_columns, no_column, only_column
-from rlhf.data.formats.base import Format, Outcome, PromptReader, cell_replies, judged
+from rlhf.data.columns import PromptColumns, annotator_column, named_columns, only_column
+from rlhf.data.formats.base import Format, Outcome, PromptReader, cell_replies, comparison_from
+from rlhf.data.formats.winners import NO_SIDE, WinnerParser
 from rlhf.data.records import Comparison, Prompt, Reply
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, plain, shown, unpacked
 from rlhf.data.source import DataSource, flag
-from rlhf.data.winners import NO_SIDE, Winners
 from rlhf.errors import UserError
 
-LONGEST_MODEL_NAME = 80
+MAX_MODEL_NAME_LENGTH = 80
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """A vote that orders the replies, each named as a winner would be."""
+    """A vote that ranks the replies. Each option names a reply in the same way as a winner column does."""
 
     options: list[str]
     ranks: list[object]
@@ -37,10 +37,8 @@ class Table(Format):
         super().__init__(sample, source)
         self.sample = sample
         self.replies = reply_columns(sample, source)
-        self.prompt = PromptColumns(sample, source)
-        if not self.prompt.columns:
-            raise no_column(sample, "prompt")
-        self.winners = Winners(self.replies, source, list(sample.fields) if in_columns else [])
+        self.prompt = PromptColumns.required(sample, source)
+        self.winners = WinnerParser(self.replies, source, list(sample.fields) if in_columns else [])
         self.models = self._for_each_reply("models", names.MODEL)
         self.annotator = annotator_column(sample, source)
         self.id = sample.column("id")
@@ -52,8 +50,7 @@ class Table(Format):
 
     @classmethod
     def prompt_reader(cls, sample: Sample, rows: Iterator[Row], source: DataSource) -> PromptReader:
-        if not (prompt := PromptColumns(sample, source)).columns:
-            raise no_column(sample, "prompt")
+        prompt = PromptColumns.required(sample, source)
         return rows, lambda row: [prompt.read(row)]
 
     def texts(self, row: Row) -> tuple[Prompt, tuple[Reply, ...]]:
@@ -66,7 +63,7 @@ class Table(Format):
         annotator, id_ = label(row.get(self.annotator)), label(row.get(self.id))
         if not self.winner:
             values = [row.get(column) for column in self.scores or self.ranks]
-            yield judged(prompt, replies, values, highest_wins=bool(self.scores), annotator=annotator, id=id_)
+            yield comparison_from(prompt, replies, values, highest_wins=bool(self.scores), annotator=annotator, id=id_)
         for column in self.winner:
             try:
                 yield self._vote(row, column, prompt, replies, column if len(self.winner) > 1 else annotator, id_)
@@ -86,7 +83,7 @@ class Table(Format):
             raise Malformed(f"the ranking {shown(value.options)} does not name each reply once")
         ranks = dict(zip(sides, value.ranks, strict=True))
         values = [ranks.get(side) for side in range(len(replies))]
-        return judged(prompt, replies, values, highest_wins=False, annotator=annotator, id=id_)
+        return comparison_from(prompt, replies, values, highest_wins=False, annotator=annotator, id=id_)
 
     def verdict_columns(self) -> tuple[list[str], list[str], list[str]]:
         """The winner, score and rank columns, of which only one kind is used."""
@@ -114,16 +111,17 @@ class Table(Format):
             )
 
     def _for_each_reply(self, setting: str, stems: tuple[str, ...]) -> list[str]:
-        """Columns that go with the replies, in the replies' order: `score_b` goes with `answer_b`."""
+        """The columns that hold a value for each reply, in the replies' order: `score_b` goes with `answer_b`."""
         marks = self.winners.marks or []
         if named := named_columns(self.sample, self.source, setting):
             if len(named) != len(self.replies):
                 raise UserError(f"{flag(setting)} needs one column for each of {shown(self.replies)}.")
-            own = names.marks_of(named) or []
-            if not own or sorted(own) != sorted(marks) or own == marks:
+            named_marks = names.marks_of(named) or []
+            if not named_marks or sorted(named_marks) != sorted(marks) or named_marks == marks:
                 return named
             raise UserError(f"{flag(setting)} lists {shown(named)}. List them in the order of {shown(self.replies)}.")
-        sets = [found for found in names.marked_sets(self.sample.fields, stems) if marks and set(marks) <= set(found)]
+        candidates = names.marked_sets(self.sample.fields, stems)
+        sets = [by_mark for by_mark in candidates if marks and set(marks) <= set(by_mark)]
         return [sets[0][mark] for mark in marks] if len(sets) == 1 else []
 
 
@@ -133,7 +131,7 @@ def reply_columns(sample: Sample, source: DataSource) -> list[str]:
             raise UserError(f"{flag('replies')} needs two or more different columns, not {shown(named)}.")
         return named
     worded = names.marked_sets(sample.fields, names.WORDED_STEMS)
-    sets = [list(found.values()) for found in worded or names.marked_sets(sample.fields, ("",))]
+    sets = [list(by_mark.values()) for by_mark in worded or names.marked_sets(sample.fields, ("",))]
     if not worded and _sides_are_names(sample, source, sets):
         raise UserError(
             f"{sample.place}: this looks like a battle log, with models' names but not their replies. `rlhf rate` "
@@ -160,7 +158,7 @@ def _beside_replies(stems: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _sides_are_names(sample: Sample, source: DataSource, bare: list[list[str]]) -> bool:
-    """Whether the two sides are names. Under `left` and `right` they may be either, but names recur across prompts."""
+    """Whether the two sides hold model names. `left` and `right` may hold replies, but names recur across prompts."""
     if not bare:
         return bool(names.marked_sets(sample.fields, names.MODEL))
     if plain(bare[0][0]) != "left":
@@ -181,4 +179,4 @@ def _cells(sample: Sample, columns: list[str]) -> list[str]:
 
 
 def _could_be_name(cell: str) -> bool:
-    return len(cell) <= LONGEST_MODEL_NAME and not cell.endswith((".", "!", "?"))
+    return len(cell) <= MAX_MODEL_NAME_LENGTH and not cell.endswith((".", "!", "?"))

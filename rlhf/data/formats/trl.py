@@ -10,7 +10,7 @@ from typing import Any
 
 from rlhf.data.columns import PromptColumns, annotator_column
 from rlhf.data.formats.base import FIRST, Format, Outcome, cell_replies, weight_and_margin
-from rlhf.data.messages import continued, conversation, split_replies
+from rlhf.data.messages import conversation, join_turns, split_replies
 from rlhf.data.records import Comparison, Prompt
 from rlhf.data.row import Malformed, Row, Sample, Unusable, label, plain, text
 from rlhf.data.source import DataSource, flag
@@ -52,13 +52,13 @@ class Trl(Format):
 
     def _split(self, row: Row, sides: list[Any]) -> tuple[Prompt, list[Any]]:
         if not all(isinstance(side, list | dict) for side in sides):
-            return (self.prompt.read(row), sides) if self.prompt.columns else _shared_start(*map(text, sides))
+            return (self.prompt.read(row), sides) if self.prompt.columns else _split_implicit_prompt(*map(text, sides))
         prompt = self.prompt.read(row) if self.prompt.columns else []
-        return split_replies([continued(prompt, conversation(side)) for side in sides])
+        return split_replies([join_turns(prompt, conversation(side)) for side in sides])
 
 
-def _shared_start(chosen: str, rejected: str) -> tuple[str, list[str]]:
-    """The whole words that two texts start with, as raw text, and how each goes on."""
+def _split_implicit_prompt(chosen: str, rejected: str) -> tuple[str, list[str]]:
+    """Split two texts into an implicit raw-text prompt, which is their common leading words, and two completions."""
     if chosen == rejected:
         raise Unusable("identical replies")
     shared = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from rlhf.data.formats.base import Format, Outcome, judged, replies_to
+from rlhf.data.formats.base import Format, Outcome, comparison_from, replies_to
 from rlhf.data.messages import as_prompt
 from rlhf.data.row import Malformed, Row, Sample, number, shown
 from rlhf.data.source import listed
@@ -28,10 +28,10 @@ class UltraFeedback(Format):
         if ratings and (unknown := [name for name in named if not any(name in rated for rated in ratings)]):
             raise Malformed(f"there is no rating {shown(unknown)}; the ratings are {shown(ratings[0])}")
         scores = [_mean(rated, named or [name for name in rated if name != OVERALL]) for rated in ratings]
-        # The two are on different scales, so one row uses only one of them.
+        # The overall score and the aspect ratings have different scales, so a row never mixes them.
         if not named and overall.count(None) < scores.count(None):
             scores = overall
-        yield judged(prompt, replies, scores, highest_wins=True)
+        yield comparison_from(prompt, replies, scores, highest_wins=True)
 
 
 def _ratings(completion: Row) -> dict[str, float | None]:

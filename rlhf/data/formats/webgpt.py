@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlhf.data.formats.base import Format, Outcome, cell_replies, judged
+from rlhf.data.formats.base import Format, Outcome, cell_replies, comparison_from
 from rlhf.data.messages import as_prompt
 from rlhf.data.row import Row, Sample, label, unpacked
 
@@ -20,8 +20,6 @@ class WebGpt(Format):
     def votes(self, row: Row) -> Iterator[Outcome]:
         question = row.inner(row.need("question"))
         prompt = as_prompt(question.need("full_text"), self.source.is_chat)
-        replies, scores = (
-            cell_replies(prompt, [row.need(side) for side in REPLIES]),
-            [row.need(score) for score in SCORES],
-        )
-        yield judged(prompt, replies, scores, highest_wins=True, id=label(question.get("id")))
+        replies = cell_replies(prompt, [row.need(side) for side in REPLIES])
+        scores = [row.need(score) for score in SCORES]
+        yield comparison_from(prompt, replies, scores, highest_wins=True, id=label(question.get("id")))

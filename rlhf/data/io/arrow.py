@@ -1,8 +1,8 @@
-"""Encoded rows in a memory-mapped Arrow file, which every rank and every later run shares."""
+"""Cache tokenised rows in a memory-mapped Arrow file, which all ranks and later runs share."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any, overload
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rlhf.data.encoding import TokenSequence
 
-# A row as it is stored: its passages, and whatever else it needs, in JSON values.
+# A row's token sequences, and any other data about it as a JSON value.
 type CachedRow = tuple[Sequence[TokenSequence], Any]
 
 ARRAYS = {"ids": pa.int32(), "output_positions": pa.int32(), "segments": pa.int8()}
@@ -20,10 +20,9 @@ BATCH = 1000
 
 
 def write_cached_rows(path: Path, rows: Iterable[CachedRow]) -> None:
-    rows = iter(rows)
     with pa.ipc.new_file(str(path), SCHEMA) as file:
-        while batch := list(islice(rows, BATCH)):
-            columns = {name: [[getattr(each, name) for each in sequences] for sequences, _ in batch] for name in ARRAYS}
+        for batch in batched(rows, BATCH):
+            columns = {name: [[getattr(seq, name) for seq in sequences] for sequences, _ in batch] for name in ARRAYS}
             file.write_batch(pa.record_batch(columns | {"rest": [json.dumps(rest) for _, rest in batch]}, SCHEMA))
 
 
@@ -35,13 +34,13 @@ class CachedRows[T](Sequence[T]):
         return len(self.columns[0])
 
     @overload
-    def __getitem__(self, at: int) -> T: ...
+    def __getitem__(self, index: int) -> T: ...
     @overload
-    def __getitem__(self, at: slice) -> list[T]: ...
-    def __getitem__(self, at: int | slice) -> T | list[T]:
-        if isinstance(at, slice):
-            return [self[each] for each in range(len(self))[at]]
-        *arrays, rest = (column[at] for column in self.columns)
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        *arrays, rest = (column[index] for column in self.columns)
         sequences = [TokenSequence(*map(_array, parts)) for parts in zip(*arrays, strict=True)]
         return self.build(sequences, json.loads(rest.as_py()))
 

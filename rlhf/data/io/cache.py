@@ -1,4 +1,4 @@
-"""A folder of prepared data for each key, among Hugging Face's cached assets. Any of them can be deleted."""
+"""The cache of tokenised data: one folder per key in Hugging Face's assets cache. Any folder can be deleted."""
 
 import hashlib
 import os
@@ -25,21 +25,21 @@ def file_digest(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def large_files(sources: Iterable[Data], least_bytes: int) -> list[Any] | None:
-    """What tells these data from any other without parsing them, if they are local files and that large together."""
+def large_files(sources: Iterable[Data], min_bytes: int) -> list[Any] | None:
+    """A fingerprint of the settings and file contents, or None unless all are local files totalling `min_bytes`."""
     settings = [as_source(data) for data in sources]
-    named = (path for each in settings for path in (*listed(each.path), each.join, each.labeling_config) if path)
+    named = (path for s in settings for path in (*listed(s.path), s.join, s.labeling_config) if path)
     paths = [os.path.expanduser(path) for path in named]
-    local = all(each.path for each in settings) and all(map(os.path.isfile, paths))
-    if not (local and sum(map(os.path.getsize, paths)) >= least_bytes):
+    local = all(source.path for source in settings) and all(map(os.path.isfile, paths))
+    if not (local and sum(map(os.path.getsize, paths)) >= min_bytes):
         return None
     return [*map(asdict, settings), *map(file_digest, paths)]
 
 
 def cached(key: str, write: Callable[[Path], None]) -> Path | None:
-    """The key's folder, whole, or None if it cannot be written.
+    """Return the key's cache folder, calling `write` to fill it if it is new, or None if it cannot be written.
 
-    If several processes want it at once, one writes it and the others wait.
+    If several processes ask for the same key, one writes it and the others wait.
     """
     try:
         root = cached_assets_path("rlhf", subfolder="data")

@@ -1,4 +1,4 @@
-"""Bringing together rows that lie anywhere in a file, without holding the file in memory."""
+"""Group rows that are scattered through a file, without holding the file in memory."""
 
 import hashlib
 import pickle
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Groups:
-    """Items by key, in the order in which the keys first came. They wait in a temporary file."""
+    """Items grouped by key, in order of each key's first appearance. The items are kept in a temporary file."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)

@@ -1,4 +1,4 @@
-"""Rows from Parquet files and from `datasets`, both of which are slow to import."""
+"""Read rows from Parquet files and from `datasets`. Both libraries are slow to import, so they are imported lazily."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ def parquet_rows(path: str) -> Iterator[Row]:
 
 
 def hub_rows(path: str, source: DataSource) -> Iterator[Row]:
-    """A data set on the Hub, or a folder that holds one. `datasets` runs none of its code."""
+    """Read a data set from the Hub or from a local folder. `datasets` does not run any code that comes with it."""
     for number, record in enumerate(_load(path, source), 1):
         yield Row(record, f"{path} (row {number})")
 
@@ -34,7 +34,7 @@ def _load(path: str, source: DataSource) -> Any:
 
     logging.getLogger("datasets").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or each load, even of a local folder, is reported to a counter
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # otherwise it reports every load, even of a local folder
     try:
         if any(os.path.exists(os.path.join(path, name)) for name in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(path)

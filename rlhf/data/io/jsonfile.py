@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlhf.data.io.textfile import PIECE, lines, pieces, too_long
-from rlhf.data.row import MAX_ROW_CHARACTERS, Malformed, Row, brief
+from rlhf.data.row import MAX_ROW_CHARACTERS, Malformed, Row, short_repr
 from rlhf.errors import UserError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "results", "train", "votes", "comparisons", "prompts")
-LONGEST_TOKEN = 16  # other than a string; a fault this near the window's end may be only the cut
+MAX_TOKEN_LENGTH = 16  # of JSON tokens other than strings; an error this near the window's end may just need more input
 SPACE = re.compile(r"\s*")
 
 
 def jsonl_rows(path: str, encoding: str) -> Iterator[Row | tuple[str, Malformed]]:
-    opening = next((piece.strip() for piece in pieces(path, encoding) if piece.strip()), "")
-    if opening in ("[", "{") or re.match(r'\[\s*\{(?!\s*"(role|from|content)")', opening):  # JSON under JSONL's name
+    first_line = next((piece.strip() for piece in pieces(path, encoding) if piece.strip()), "")
+    # A JSON file may be misnamed as .jsonl.
+    if first_line in ("[", "{") or re.match(r'\[\s*\{(?!\s*"(role|from|content)")', first_line):
         yield from json_rows(path, encoding)
         return
     for number, line in enumerate(lines(path, encoding), 1):
@@ -49,7 +50,7 @@ def as_row(value: Any, place: str) -> Row | tuple[str, Malformed]:
         return Row({"text": value}, place)
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return Row({"messages": value}, place)
-    return place, Malformed(f"expected an object with named fields, not {brief(value)}")
+    return place, Malformed(f"expected an object with named fields, not {short_repr(value)}")
 
 
 def _wrapper(value: Any) -> str | None:
@@ -85,43 +86,43 @@ class _Stream:
     def __init__(self, path: str, encoding: str) -> None:
         self.path, self.line = path, 1
         self._pieces, self._decoder = pieces(path, encoding), json.JSONDecoder()
-        self._window, self._at = "", 0
+        self._window, self._offset = "", 0
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
         while True:
-            space = SPACE.match(self._window, self._at)
+            space = SPACE.match(self._window, self._offset)
             assert space
-            self.advance(space.end() - self._at)
-            if self._at < len(self._window) or not self._grow():
-                return self._window[self._at : self._at + 1]
+            self.advance(space.end() - self._offset)
+            if self._offset < len(self._window) or not self._grow():
+                return self._window[self._offset : self._offset + 1]
 
     def advance(self, count: int = 1) -> None:
-        self.line += self._window.count("\n", self._at, self._at + count)
-        self._at += count
+        self.line += self._window.count("\n", self._offset, self._offset + count)
+        self._offset += count
 
     def value(self) -> Any:
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._window, self._at)
+                value, end = self._decoder.raw_decode(self._window, self._offset)
             except (ValueError, RecursionError) as error:
-                position = getattr(error, "pos", self._at)
-                line = self.line + self._window.count("\n", self._at, position)
-                at_edge = "Unterminated string" in str(error) or len(self._window) - position < LONGEST_TOKEN
-                if at_edge and len(self._window) - self._at > MAX_ROW_CHARACTERS:
+                position = getattr(error, "pos", self._offset)
+                line = self.line + self._window.count("\n", self._offset, position)
+                at_edge = "Unterminated string" in str(error) or len(self._window) - position < MAX_TOKEN_LENGTH
+                if at_edge and len(self._window) - self._offset > MAX_ROW_CHARACTERS:
                     raise too_long(f"{self.path}:{self.line}") from error
                 if not at_edge or not self._grow():
-                    raise UserError(f"{self.path}:{line}: {_problem(error)}. Mend it, or export it again.") from error
+                    raise UserError(f"{self.path}:{line}: {_problem(error)}. Fix it, or export it again.") from error
             else:
-                self.advance(end - self._at)
+                self.advance(end - self._offset)
                 return value
 
     def _grow(self) -> bool:
-        """At least double what is unread, which keeps the retries linear."""
-        parts = [self._window[self._at :]]
-        wanted = max(PIECE, len(parts[0]))
-        while wanted > 0 and (piece := next(self._pieces, "")):
+        """At least double the unread part of the window, so that parsing with retries takes linear time."""
+        parts = [self._window[self._offset :]]
+        needed = max(PIECE, len(parts[0]))
+        while needed > 0 and (piece := next(self._pieces, "")):
             parts.append(piece)
-            wanted -= len(piece)
-        self._window, self._at = "".join(parts), 0
+            needed -= len(piece)
+        self._window, self._offset = "".join(parts), 0
         return len(parts) > 1

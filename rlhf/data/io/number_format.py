@@ -1,4 +1,4 @@
-"""A workbook's value as its number format displays it. The codes are those of ECMA-376 part 1, 18.8.31."""
+"""Format a workbook value as a spreadsheet displays it. The format codes are in ECMA-376 part 1, 18.8.31."""
 
 import calendar
 import operator
@@ -70,14 +70,14 @@ def format_date(value: date | time | timedelta, code: str) -> str:
     step = timedelta(seconds=10**-places)
     moment = EPOCH + (abs(elapsed) + step / 2) // step * step
     fraction = iter(f"{moment.microsecond:06}")
-    parts = [next(fraction, "0") if kind == "0" else _date_part(moment, kinds, at) for at, kind in enumerate(kinds)]
+    parts = [next(fraction, "0") if kind == "0" else _date_part(moment, kinds, i) for i, kind in enumerate(kinds)]
     shown = "".join(_literal(token) if part is None else part for token, part in zip(tokens, parts, strict=True))
     return "-" * (elapsed < timedelta()) + shown.strip()
 
 
 @lru_cache(maxsize=1024)
 def _sections(code: str) -> list[Tokens]:
-    """For positive numbers, negative numbers, zero and text."""
+    """Split a format code into its sections, which apply to positive numbers, negative numbers, zero and text."""
     sections: list[Tokens] = [[]]
     for token in TOKEN.findall(BUILT_IN.get(code, code) or "General"):
         if token == ";":
@@ -88,7 +88,7 @@ def _sections(code: str) -> list[Tokens]:
 
 
 def _section_for(value: float, code: str) -> tuple[Tokens, bool]:
-    """The section that applies, and whether it needs a minus sign. One for negative numbers brings its own."""
+    """The section that applies, and whether to add a minus sign. A section for negative numbers writes its own."""
     sections = [section for section in _sections(code)[:3] if "@" not in section] or [["General"]]
     tests = [next(filter(None, map(CONDITION.fullmatch, section)), None) for section in sections]
     implied = [(">" if len(sections) == 3 else ">=", 0.0), ("<", 0.0)]
@@ -100,7 +100,7 @@ def _section_for(value: float, code: str) -> tuple[Tokens, bool]:
 
 
 def _literal(token: str) -> str:
-    """Colours, conditions and the padding that aligns a column leave no text."""
+    """The text that a token displays. Colours, conditions and alignment padding display nothing."""
     if token.startswith("[$"):
         return token[2:-1].partition("-")[0]
     if len(token) > 1 and token[0] in '"\\':
@@ -126,9 +126,9 @@ def _decimal(size: Decimal, tokens: Tokens) -> str:
         return "".join(map(_literal, tokens))
     # A comma between digits separates thousands, and each one after the last digit divides by a thousand.
     shape = "".join("0" if token in DIGITS else token if token in ".," else " " for token in tokens)
-    commas = {at for found in re.finditer("(?<=0),+", shape) for at in range(*found.span())}
+    commas = {i for matched in re.finditer("(?<=0),+", shape) for i in range(*matched.span())}
     size /= 1000 ** sum(map(len, re.findall("(?<=0),+(?![0,])", shape)))
-    before, after = _at_point([token for at, token in enumerate(tokens) if at not in commas])
+    before, after = _at_point([token for i, token in enumerate(tokens) if i not in commas])
     whole, _, decimals = f"{_rounded(size, _places(after)):f}".partition(".")
     digits = iter(decimals.rstrip("0"))
     tail = "".join(next(digits, "0" * (token == "0")) if token in DIGITS else _literal(token) for token in after)
@@ -136,22 +136,22 @@ def _decimal(size: Decimal, tokens: Tokens) -> str:
 
 
 def _integer(digits: str, tokens: Tokens, grouped: bool = False) -> str:
-    """Filled from the right, around any text between the placeholders. The first takes all the digits that remain."""
+    """Fill the digit placeholders from the right, keeping text between them. The leftmost takes any extra digits."""
     tokens = tokens if _places(tokens) else [*tokens, "#"]
-    shown, written, first = "", 0, next(at for at, token in enumerate(tokens) if token in DIGITS)
-    for at, token in reversed(list(enumerate(tokens))):
+    shown, written, first = "", 0, next(i for i, token in enumerate(tokens) if token in DIGITS)
+    for i, token in reversed(list(enumerate(tokens))):
         if token not in DIGITS:
             shown = _literal(token) + shown
             continue
-        taken, digits = (digits, "") if at == first else (digits[-1:], digits[:-1])
+        taken, digits = (digits, "") if i == first else (digits[-1:], digits[:-1])
         for digit in reversed(taken or "0" * (token == "0")):
             shown = digit + "," * (grouped and written > 0 and written % 3 == 0) + shown
             written += 1
     return shown
 
 
-def _scientific(size: Decimal, tokens: Tokens, at: int) -> str:
-    before, after = _at_point(tokens[:at])
+def _scientific(size: Decimal, tokens: Tokens, i: int) -> str:
+    before, after = _at_point(tokens[:i])
     width = _places(before)
 
     def exponent_of(size: Decimal) -> int:
@@ -160,29 +160,29 @@ def _scientific(size: Decimal, tokens: Tokens, at: int) -> str:
 
     exponent = exponent_of(size)
     exponent = exponent_of(_rounded(size.scaleb(-exponent), _places(after)).scaleb(exponent))  # 9.999 becomes 10.00
-    sign = "-" if exponent < 0 else "+" * (tokens[at][1] == "+")
-    mantissa = _decimal(size.scaleb(-exponent), tokens[:at])
-    return mantissa + tokens[at][0] + sign + _integer(str(abs(exponent)), tokens[at + 1 :])
+    sign = "-" if exponent < 0 else "+" * (tokens[i][1] == "+")
+    mantissa = _decimal(size.scaleb(-exponent), tokens[:i])
+    return mantissa + tokens[i][0] + sign + _integer(str(abs(exponent)), tokens[i + 1 :])
 
 
 def _fraction(size: Decimal, tokens: Tokens) -> str:
     shape = "".join(token if len(token) == 1 else " " for token in tokens)
-    found = re.search(r"([0#?][0#?,]* +)?[0#?]+/([1-9]\d*|[0#?]+)", shape)
-    if not found:
+    matched = re.search(r"([0#?][0#?,]* +)?[0#?]+/([1-9]\d*|[0#?]+)", shape)
+    if not matched:
         return _decimal(size, tokens)
-    if found[2][0] in DIGITS:
-        numerator, denominator = Fraction(size).limit_denominator(10 ** len(found[2]) - 1).as_integer_ratio()
+    if matched[2][0] in DIGITS:
+        numerator, denominator = Fraction(size).limit_denominator(10 ** len(matched[2]) - 1).as_integer_ratio()
     else:
-        numerator, denominator = int(_rounded(size * int(found[2]), 0)), int(found[2])
+        numerator, denominator = int(_rounded(size * int(matched[2]), 0)), int(matched[2])
     shown = f"{numerator}/{denominator}"
-    if found[1]:
+    if matched[1]:
         whole, numerator = divmod(numerator, denominator)
         shown = f"{whole or ''} {numerator}/{denominator}".lstrip() if numerator else str(whole)
-    return "".join([*map(_literal, tokens[: found.start()]), shown, *map(_literal, tokens[found.end() :])])
+    return "".join([*map(_literal, tokens[: matched.start()]), shown, *map(_literal, tokens[matched.end() :])])
 
 
-def _date_part(moment: datetime, kinds: Tokens, at: int) -> str | None:
-    kind = kinds[at]
+def _date_part(moment: datetime, kinds: Tokens, i: int) -> str | None:
+    kind = kinds[i]
     if kind in ("am/pm", "a/p"):
         return kind.upper().split("/")[moment.hour >= 12]
     if re.fullmatch(r"\[(h+|m+|s+)\]", kind):
@@ -195,8 +195,8 @@ def _date_part(moment: datetime, kinds: Tokens, at: int) -> str | None:
         case "d", width if width > 2:
             return calendar.day_name[moment.weekday()][: 3 if width == 3 else None]
         case "m", _:  # minutes after hours or before seconds, and otherwise the month
-            units = ["".join(re.findall(r"^\[?([ymdhs])\1*\]?$", each)) for each in kinds]
-            is_minute = "".join(units[:at]).endswith("h") or "".join(units[at + 1 :]).startswith("s")
+            units = ["".join(re.findall(r"^\[?([ymdhs])\1*\]?$", other)) for other in kinds]
+            is_minute = "".join(units[:i]).endswith("h") or "".join(units[i + 1 :]).startswith("s")
             count = moment.minute if is_minute else moment.month
         case "d", _:
             count = moment.day

@@ -1,4 +1,4 @@
-"""Rows from tables as people save them: any delimiter, a title above the header, blank rows."""
+"""Read tables as people save them, with any delimiter, a title above the header, or blank rows."""
 
 import csv
 from collections import Counter
@@ -14,7 +14,7 @@ from rlhf.data.source import COLUMN_SETTINGS, DataSource, listed
 from rlhf.errors import UserError
 
 HEADER_WITHIN = 30  # rows that are not blank
-LONGEST_NAME = 200
+MAX_NAME_LENGTH = 200
 NO_DELIMITER = "\0"
 # How a conversation starts when it has been saved in a cell.
 MESSAGES = tuple(f"[{{{quote}{key}{quote}:" for key in ("role", "content", "from") for quote in "\"'")
@@ -32,7 +32,7 @@ Cells = tuple[int, list[str]]  # a row's line and its cells
 
 
 class Header(NamedTuple):
-    known: list[str]  # those of its names that some layout or the user's flags use
+    known: list[str]  # the names that a known format or one of the user's flags refers to
     width: int
     line: int
     names: list[str]
@@ -47,12 +47,12 @@ def header_of(row: Cells, source: DataSource) -> Header:
     line, cells = row
     named = {plain(name) for setting in COLUMN_SETTINGS for name in listed(getattr(source, setting))}
     names = [cell.strip().strip('"') for cell in cells]
-    known = [plain(name) for name in names if len(name) < LONGEST_NAME and (plain(name) in named or is_known(name))]
+    known = [plain(name) for name in names if len(name) < MAX_NAME_LENGTH and (plain(name) in named or is_known(name))]
     return Header(known, sum(map(bool, names)), line, names, any(cell.startswith(" ") for cell in cells[1:]))
 
 
 def find_header(top: list[Cells], source: DataSource) -> Header:
-    """The first wide row that names two known columns, or any that names one; failing that, the first wide row."""
+    """Pick the first wide row with two known column names, else the first row with one, else the first wide row."""
     headers = [header_of(row, source) for row in top]
     widest = max((header.width for header in headers), default=0)
     wide = [header for header in headers if 2 * header.width > widest]
@@ -63,11 +63,11 @@ def find_header(top: list[Cells], source: DataSource) -> Header:
 
 
 def csv_header(path: str, source: DataSource) -> tuple[Header, str]:
-    """The header, and the delimiter that shows it best."""
+    """Find the header and the delimiter, by trying each delimiter and keeping the most plausible header."""
     headers = {}
     for delimiter in "\t,;|" if ".tsv" in path.lower() else ",;\t|":
         top: list[Cells] = []
-        with suppress(UserError):  # a wrong delimiter garbles quotes; a real fault comes up again when rows are read
+        with suppress(UserError):  # a wrong delimiter garbles quotes; a real error recurs when the rows are read
             top.extend(islice(_csv_cells(path, source, delimiter), HEADER_WITHIN))
         headers[delimiter] = find_header(top, source)
     delimiter = max(headers, key=lambda delimiter: headers[delimiter].likelihood)
@@ -85,7 +85,7 @@ def _csv_cells(path: str, source: DataSource, delimiter: str, padded: bool = Fal
     line = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) and cells != ["```"]:  # a table copied from a chat keeps its fence
+            if any(map(str.strip, cells)) and cells != ["```"]:  # a table copied from a chat may have a code fence
                 yield line, [ErrorValue(cell) if cell.strip() in ERROR_VALUES else cell for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
@@ -106,7 +106,7 @@ def named_rows(table: Iterable[Cells | tuple[int, Unusable]], header: Header, wh
         if isinstance(cells, Unusable):
             yield f"{where}:{line}", cells
         elif cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names:
-            continue  # a header comes again where files were pasted together
+            continue  # the header is repeated where files were concatenated
         elif len(cells) > len(names) and any(map(str.strip, cells[last_named:])):
             problem = f"the row has {len(cells)} cells and the header {len(names)}; quote cells that hold the delimiter"
             yield f"{where}:{line}", Malformed(problem)

@@ -10,7 +10,7 @@ LIKE_A_FILE = re.compile(r"(?:~|\.{1,2}|/\S+)/[^\n]*|\S+\.[A-Za-z]{2,8}")  # but
 
 
 def text_or_file(given: str, setting: str, folder: Path | None = None) -> str:
-    """A mistyped file name is an error: as the text, it would go unnoticed."""
+    """A missing file is an error, because a mistyped file name would otherwise be used silently as the text."""
     path = (folder or Path()) / os.path.expanduser(given)
     try:
         is_file = os.path.isfile(path) or LIKE_A_FILE.fullmatch(given)

@@ -1,4 +1,4 @@
-"""Opening a user's file, with every failure put in the user's terms."""
+"""Read text files, which may be gzipped, and turn every failure into a `UserError`."""
 
 import codecs
 import gzip

@@ -1,4 +1,4 @@
-"""Rows from xlsx as its author sees them: values as displayed, and a merged cell in each row that it covers."""
+"""Read xlsx rows as their author sees them: values as displayed, and a merged cell's value in every row it covers."""
 
 import warnings
 import zipfile
@@ -48,7 +48,7 @@ class Sheet:
         sheet.reset_dimensions()  # some programs record a wrong size, and openpyxl would stop there
 
     def scan(self) -> None:
-        """A pass of its own, since the merges are stored after the rows."""
+        """Collect those three in a separate pass over the XML, since merges are stored after the rows."""
         line = 0
         with self.sheet._get_source() as xml:
             for _, element in iterparse(xml):
@@ -58,14 +58,14 @@ class Sheet:
                 elif element.tag == ROW:
                     line = int(float(element.get("r", line + 1)))
                     self.hidden += [line] * (element.get("hidden") in ("1", "true"))
-                    for at, cell in enumerate(element):
+                    for i, cell in enumerate(element):
                         if cell.find(FORMULA) is not None and not cell.findtext(VALUE) and cell.get("t") != "str":
-                            column = coordinate_to_tuple(cell.get("r"))[1] - 1 if cell.get("r") else at
+                            column = coordinate_to_tuple(cell.get("r"))[1] - 1 if cell.get("r") else i
                             self.uncomputed[line].append(column)
                     element.clear()
 
     def cells(self) -> Iterator[Cells]:
-        """The rows that have something of their own. A merged cell's value goes down its first column."""
+        """Yield the rows that are not blank. A merged cell's value is repeated down its first column."""
         starting = defaultdict(list)
         for merge in self.merges:
             starting[merge.lines.start].append(merge)
@@ -77,7 +77,7 @@ class Sheet:
             covering = [(merge, value) for merge, value in covering if line in merge.lines]
             for merge in starting.get(line, ()):
                 covering.append((merge, cells[merge.columns.start] if merge.columns.start < len(cells) else ""))
-            for merge, value in covering:  # LibreOffice keeps what the other cells held, out of sight
+            for merge, value in covering:  # LibreOffice keeps the old values of the cells that a merge hides
                 cells += [""] * (merge.columns.start + 1 - len(cells))
                 for column in range(merge.columns.start, min(merge.columns.stop, len(cells))):
                     cells[column] = value if (line, column) == (merge.lines.start, merge.columns.start) else ""
@@ -87,7 +87,7 @@ class Sheet:
                 yield line, cells
 
     def header(self, source: DataSource) -> Header:
-        """Where a name is merged into the row below, the header has two tiers, such as Answer above A and B."""
+        """Find the header. It spans two rows, such as Answer above A and B, if a known name is merged downwards."""
         top = list(islice(self.cells(), HEADER_WITHIN))
         header = find_header(top, source)
         merges = [merge for merge in self.merges if merge.lines.start == header.line]
@@ -96,10 +96,10 @@ class Sheet:
         lower = [cell.strip() for cell in dict(top).get(header.line + 1, ())]
         if not lower or not set(map(plain, tall)) & set(header.known):
             return header
-        above = dict(enumerate(upper)) | {at: upper[m.columns.start] for m in merges for at in m.columns[: len(lower)]}
+        above = dict(enumerate(upper)) | {i: upper[m.columns.start] for m in merges for i in m.columns[: len(lower)]}
         counts = Counter(lower)
-        names = [f"{above.get(at, '')} {name}" if name and counts[name] > 1 else name for at, name in enumerate(lower)]
-        names = [name or own for name, own in zip(names, upper + [""] * len(names), strict=False)] + upper[len(names) :]
+        names = [f"{above.get(i, '')} {name}" if name and counts[name] > 1 else name for i, name in enumerate(lower)]
+        names = [name or top for name, top in zip(names, upper + [""] * len(names), strict=False)] + upper[len(names) :]
         return header_of((header.line + 1, names), source)
 
 
@@ -141,7 +141,7 @@ def _choose_sheet(book: Any, path: str, source: DataSource) -> Sheet:
 def _rows(sheet: Sheet, source: DataSource, where: str, tally: Tally) -> Iterator[Parsed]:
     sheet.scan()
     header = sheet.header(source)
-    width, named = len(header.names), [at for at, name in enumerate(header.names) if name]
+    width, named = len(header.names), [i for i, name in enumerate(header.names) if name]
     waiting = sorted((merge for merge in sheet.merges if len(merge.columns) > 1), key=lambda m: -m.lines.start)
     hidden, hidden_read = set(sheet.hidden), []
 
@@ -156,8 +156,8 @@ def _rows(sheet: Sheet, source: DataSource, where: str, tally: Tally) -> Iterato
                 continue
             cells = (cells + [""] * width)[:width]
             for merge in wide:
-                for at in _reached([at for at in named if at in merge.columns], header.names, source):
-                    cells[at] = cells[merge.columns.start]
+                for i in _merge_targets([i for i in named if i in merge.columns], header.names, source):
+                    cells[i] = cells[merge.columns.start]
             hidden_read.extend([line] * (line in hidden and line > header.line))
             yield line, cells
 
@@ -168,14 +168,14 @@ def _rows(sheet: Sheet, source: DataSource, where: str, tally: Tally) -> Iterato
         )
 
 
-def _reached(covered: list[int], names: list[str], source: DataSource) -> list[int]:
-    """The columns that get a merged cell: the first, and any of its kind. One score may be both replies' score."""
-    lists = [set(map(plain, listed(each))) for each in (source.replies, source.scores, source.ranks, source.winner)]
+def _merge_targets(covered: list[int], names: list[str], source: DataSource) -> list[int]:
+    """The columns that get a merged cell's value: the first, and any of the same kind, such as both scores."""
+    lists = [set(map(plain, listed(value))) for value in (source.replies, source.scores, source.ranks, source.winner)]
 
     def alike(first: str, other: str) -> bool:
-        return bool(marks_of([first, other])) or any({plain(first), plain(other)} <= each for each in lists)
+        return bool(marks_of([first, other])) or any({plain(first), plain(other)} <= columns for columns in lists)
 
-    return [at for at in covered if at == covered[0] or alike(names[covered[0]], names[at])]
+    return [i for i in covered if i == covered[0] or alike(names[covered[0]], names[i])]
 
 
 def _displayed(cell: Any) -> str:

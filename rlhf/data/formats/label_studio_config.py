@@ -1,4 +1,4 @@
-"""Label Studio's labelling XML, which says what an export does not: which field was shown where."""
+"""Read Label Studio's labelling XML. An export does not record which field was shown where, but the XML does."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class LabelingConfig:
     shown: list[str]  # the data keys of the texts, in order
     pairs: dict[str, list[str]]  # each Pairwise control's data keys: left, then right
     controls: list[str]
-    with_buckets: list[str]
+    with_buckets: list[str]  # the Ranker controls that sort items into buckets
 
 
 def read_labeling_config(path: str) -> LabelingConfig:

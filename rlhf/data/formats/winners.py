@@ -1,4 +1,4 @@
-"""What a winner column's values mean. Nothing is guessed: a value is obvious, or the user has explained it."""
+"""Interpret the values of a winner column. Nothing is guessed: the user must explain any value that is ambiguous."""
 
 import re
 from collections import Counter
@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 from rlhf.data.names import MODEL, REPLY_STEMS, family_of, marks_of, side_mark
 from rlhf.data.records import Reply
-from rlhf.data.row import VALUES_SHOWN, Malformed, Unusable, brief, plain, shown, text, unformatted
+from rlhf.data.row import VALUES_SHOWN, Malformed, Unusable, plain, short_repr, shown, text, unformatted
 from rlhf.data.source import DataSource, flag
 from rlhf.errors import UserError
 
 NO_VOTE = "no vote"
-NO_SIDE = -1  # in place of the index of a side
+NO_SIDE = -1  # a tie, in place of the winning reply's index
 
 TIE_WORDS = frozenset(
     {"tie", "tied", "draw", "equal", "same", "both", "neither", "nopreference", "aboutthesame", "=", "a=b"}
@@ -23,8 +23,8 @@ NO_VOTE_WORDS = frozenset({"", "skip", "skipped", "none", "null", "n/a", "na", "
 
 
 @lru_cache(maxsize=1024)
-def _token(value: str) -> str:
-    """A value without its letter case or stray spaces, and with one spelling for each number."""
+def _normalise(value: str) -> str:
+    """Normalise a vote's case and white space, and give equal numbers the same spelling."""
     value = " ".join(value.casefold().split())
     return f"{float(value) + 0:.15g}" if re.fullmatch(r"[+-]?\d{1,15}(\.\d*)?", value) else value
 
@@ -34,30 +34,30 @@ def _word(token: str) -> str:
 
 
 def is_tie(value: Any) -> bool:
-    return _word(_token(text(value))) in TIE_WORDS
+    return _word(_normalise(text(value))) in TIE_WORDS
 
 
 def names_a_side(value: Any) -> bool:
-    return _mark(_word(_token(str(value)))) is not None
+    return _mark(_word(_normalise(str(value)))) is not None
 
 
 @lru_cache(maxsize=1024)
 def _mark(word: str) -> str | None:
-    """The mark in "Answer B is better". A bare number has none: 1 may be an index, a count from 1, or "A wins"."""
+    """The "b" in "Answer B is better". A bare number has no mark: 1 may count from 0 or from 1, or mean "A wins"."""
     word = re.sub(r"(is)?(much|slightly)?(better|best|preferred|wins?)$", "", word)
     found = side_mark(word, (*REPLY_STEMS, *MODEL)) if word.isalnum() and not word.isdecimal() else None
     return found and found[1]
 
 
-class Winners:
-    """Reads the votes of one file on the replies in `columns`. `file_order` lists the file's columns."""
+class WinnerParser:
+    """Parses one file's votes on the replies in `columns`. `file_order` lists all the file's columns in order."""
 
     def __init__(self, columns: Sequence[str], source: DataSource, file_order: Sequence[str] = ()) -> None:
         self.columns, self.skip_malformed = list(columns), source.skip_malformed
         self.marks = marks_of(columns)
         self.marks_ascend = not self.marks or self.marks == sorted(self.marks, key=family_of(self.marks[0]).index)
         self.in_file_order = [name for name in file_order if name in columns] in ([], self.columns)
-        self.given = [_token(text(value)) for value in source.winner_values or ()]
+        self.given = [_normalise(text(value)) for value in source.winner_values or ()]
         if self.given and not len(columns) <= len(set(self.given)) == len(self.given):
             raise UserError(
                 f"{flag('winner_values')} needs a different value for each of {shown(columns)}, then any for a tie. "
@@ -73,13 +73,14 @@ class Winners:
 
     def side(self, value: Any, place: str, replies: Sequence[Reply] = ()) -> int:
         """The index of the reply that a value names, or NO_SIDE."""
-        token = _token(text(value))
+        token = _normalise(text(value))
         if token not in self.meanings:  # a workbook may show the vote -1 as (1)
-            token = _token(text(unformatted(value)))
+            token = _normalise(text(unformatted(value)))
         if (side := self.meanings.get(token)) is None:
             if _word(token) in NO_VOTE_WORDS:
                 raise Unusable(NO_VOTE)
-            if (side := NO_SIDE if is_tie(token) else None if self.given else self._obvious(_word(token))) is not None:
+            side = NO_SIDE if is_tie(token) else None if self.given else self._infer_side(_word(token))
+            if side is not None:
                 self.meanings[token] = side
         if not self.given and (side is None or (replies and replies[0].model)):
             side = self._by_name(token, side, replies)
@@ -93,26 +94,27 @@ class Winners:
         if self.first_unclear is None:
             return
         place, token = self.first_unclear
-        seen = ", ".join(f"{brief(value)} ({count:,})" for value, count in sorted(self.seen.items())[:VALUES_SHOWN])
+        counts = sorted(self.seen.items())[:VALUES_SHOWN]
+        seen = ", ".join(f"{short_repr(value)} ({count:,})" for value, count in counts)
         slots = "FIRST SECOND" if len(self.columns) == 2 else "FIRST SECOND ..."
         raise UserError(
-            f"{place}: cannot tell which reply wins when the vote is {brief(token)}. Values seen: {seen}.\n"
+            f"{place}: cannot tell which reply wins when the vote is {short_repr(token)}. Values seen: {seen}.\n"
             f"Say what they mean with --winner-values {slots} [TIE] (in a recipe's data, `winner_values:`): "
             f"the value for each of {shown(self.columns)}, in that order, then any for a tie."
         )
 
     def _unclear(self, token: str, place: str) -> NoReturn:
         if self.given:
-            raise Malformed(f"the vote {brief(token)} is not among the winner values {shown(self.given)}")
-        # Skipping "Reply 0" would leave "Reply 1" to be read as the first, so such values cannot be skipped.
+            raise Malformed(f"the vote {short_repr(token)} is not among the winner values {shown(self.given)}")
+        # Values that look like sides cannot be skipped: without "Reply 0", "Reply 1" would be read as the first.
         if self.skip_malformed and not re.search(r"\d", token) and not names_a_side(token):
-            raise Malformed(f"the vote {brief(token)} names no reply")
+            raise Malformed(f"the vote {short_repr(token)} names no reply")
         self.first_unclear = self.first_unclear or (place, token)
         if len(self.seen) > VALUES_SHOWN:
             self.finish()
-        raise Unusable("unclear vote")  # reading goes on, so that `finish` can list every value
+        raise Unusable("unclear vote")  # reading continues, so that `finish` can list every value
 
-    def _obvious(self, word: str) -> int | None:
+    def _infer_side(self, word: str) -> int | None:
         named = [n for n, column in enumerate(self.columns) if plain(column) == word and not word.isdecimal()]
         if named:
             return named[0]
@@ -120,12 +122,12 @@ class Winners:
             return None
         family = family_of(mark)
         if self.marks and self.marks[0] in family:
-            # Beside response_0 and response_1, "Answer 1" could be either.
+            # With columns response_0 and response_1, "Answer 1" could mean either.
             return self.marks.index(mark) if mark in self.marks and "0" not in self.marks else None
         # The mark is a position, which is safe only if every way of ordering the replies agrees.
-        by_eye = not self.marks or family[0] in ("left", "first")
+        is_visual = not self.marks or family[0] in ("left", "first")
         position = family.index(mark) - mark.isdecimal()
-        if not self.marks_ascend or (by_eye and not self.in_file_order) or family[0] == "x":
+        if not self.marks_ascend or (is_visual and not self.in_file_order) or family[0] == "x":
             return None
         if family[0] == "left" and len(self.columns) != 2:
             return None
@@ -133,10 +135,10 @@ class Winners:
 
     @staticmethod
     def _by_name(token: str, side: int | None, replies: Sequence[Reply]) -> int | None:
-        """A vote may repeat the winner's model, or its text. A model that is called "A" casts doubt on side A."""
+        """Match a vote to a reply's model name or text. "A" is ambiguous if a model called "A" is on another side."""
         if not re.search(r"[^\W\d]", token):
             return side
-        named = [n for n, reply in enumerate(replies) if reply.model and _token(reply.model) == token]
+        named = [n for n, reply in enumerate(replies) if reply.model and _normalise(reply.model) == token]
         if not named and side is None and not names_a_side(token) and token not in ("true", "false", "yes", "no"):
             named = [n for n, reply in enumerate(replies) if " ".join(reply.text.casefold().split()) == token]
         if len(named) != 1:

@@ -1,6 +1,6 @@
-"""What labelling tools share: a task's fields, and each person's answers to named questions.
+"""The base class for labelling tools' exports, which hold a task's fields and each annotator's answers to questions.
 
-One person's answers beside the task's fields are a row of a table, and are read as one.
+One annotator's answers are joined with the task's fields to make a row, which `Table` then reads.
 """
 
 import re
@@ -11,20 +11,20 @@ from typing import Any
 from rlhf.data import names
 from rlhf.data.formats.base import Format, Outcome, PromptReader
 from rlhf.data.formats.table import Ranking, Table
+from rlhf.data.formats.winners import NO_VOTE, names_a_side
 from rlhf.data.row import Malformed, Row, Sample, Unusable, plain, shown
 from rlhf.data.source import DataSource, flag, listed
-from rlhf.data.winners import NO_VOTE, names_a_side
 from rlhf.errors import UserError
 
-# Who answered, and their answer to each question; or why this is not a vote.
+# An annotator and their answer to each question, or the reason why this is not a vote.
 type Answers = tuple[str | None, dict[str, Any]] | Unusable
 
 ANNOTATOR = "(annotator)"
 ASKS_FOR_THE_LOSER = re.compile("wors[et]|los(er|ing)|reject|less|least")
-SAME_ORDER_WARNS, SAME_ORDER_STOPS = 2, 10  # rankings
+SAME_ORDER_WARNS, SAME_ORDER_STOPS = 2, 10  # how many identical rankings give a warning, and an error
 
 
-class Tool(Format):
+class LabelingTool(Format):
     settings = Table.settings
 
     def __init__(self, sample: Sample, source: DataSource) -> None:
@@ -36,18 +36,18 @@ class Tool(Format):
         self.rankings = 0
 
     def task(self, row: Row) -> Row:
-        """The fields that were shown."""
+        """The fields that the annotator was shown."""
         raise NotImplementedError
 
     def answers(self, row: Row) -> Iterator[Answers]:
         raise NotImplementedError
 
     def is_decisive(self, answer: Any) -> bool:
-        """Whether only a comparison of replies could have this answer."""
+        """Whether this kind of answer can only be a comparison of replies."""
         return isinstance(answer, Ranking)
 
     def table_source(self, tasks: Sample, source: DataSource, answer: Any) -> DataSource:
-        """The table's settings, given one answer to the question that decides."""
+        """The settings for the `Table`, given an example answer to the question that picks the winner."""
         return source
 
     @classmethod
@@ -62,7 +62,7 @@ class Tool(Format):
         for row in rows:
             try:
                 tasks.append(self.task(row))
-            except (Malformed, Unusable):  # it is reported when its turn comes
+            except (Malformed, Unusable):  # the error is reported later, when this row's votes are read
                 tasks.append(Row({}, row.place))
         return Sample.of(tasks)
 
@@ -87,12 +87,11 @@ class Tool(Format):
 
     def check_orders(self, cause: str) -> None:
         if len(self.orders) == 1 and self.rankings >= SAME_ORDER_WARNS:
-            doubt = (
-                f"{self.sample.place}: all {self.rankings:,} rankings are in the same order, which is suspect: {cause}"
-            )
+            problem = f"all {self.rankings:,} rankings are in the same order, which is suspect: {cause}"
+            warning = f"{self.sample.place}: {problem}"
             if self.rankings >= SAME_ORDER_STOPS and self.source.format is None:
-                raise UserError(f"{doubt}. If the order is real, say so with --format {self.name}.")
-            self.warnings.append(doubt)
+                raise UserError(f"{warning}. If the order is real, say so with --format {self.name}.")
+            self.warnings.append(warning)
 
     def finish(self) -> None:
         if self.table:
@@ -101,9 +100,9 @@ class Tool(Format):
     def questions_asked(self, row: Row) -> dict[str, list[Any]]:
         """The answers to each question in the file's first rows, and in this one in case those are unlabelled."""
         asked: dict[str, list[Any]] = {}
-        for each in [*self.sample.rows, row]:
+        for example in [*self.sample.rows, row]:
             try:
-                people = [answers[1] for answers in self.answers(each) if not isinstance(answers, Unusable)]
+                people = [answers[1] for answers in self.answers(example) if not isinstance(answers, Unusable)]
             except (Malformed, Unusable):
                 continue
             for question, answer in (item for answers in people for item in answers.items()):
@@ -112,12 +111,12 @@ class Tool(Format):
 
     def deciding_questions(self, asked: dict[str, list[Any]], place: str) -> tuple[str, list[str]]:
         """The setting that applies (winner, scores or ranks), and its questions."""
-        spelt = Row(asked, place)
+        questions = Row(asked, place)
         for setting in ("winner", "scores", "ranks"):
             if named := listed(getattr(self.source, setting)):
-                if not any(map(spelt.has, named)):
+                if not any(map(questions.has, named)):
                     raise UserError(f"{place}: no question is named {shown(named)}. The questions are {shown(asked)}.")
-                return setting, [spelt.column(name) or name for name in named]
+                return setting, [questions.column(name) or name for name in named]
         choices = [name for name, given in asked.items() if all(isinstance(answer, str) for answer in given)]
         ratings = sorted(name for name, given in asked.items() if all(isinstance(a, int | float) for a in given))
         winner = (
@@ -139,7 +138,7 @@ class Tool(Format):
         asked = self.questions_asked(row)
         setting, self.questions = self.deciding_questions(asked, row.place)
         tasks = self.tasks([*self.sample.rows, row])
-        for name in asked:  # in a flat export the answers lie among the task's fields
+        for name in asked:  # a flat export mixes the answers with the task's fields
             tasks.fields.pop(name, None)
         settings: dict[str, Any] = {setting: self.questions, "annotator": self.source.annotator or ANNOTATOR}
         answer = next((a for a in asked.get(self.questions[0], ()) if a is not None), None)
