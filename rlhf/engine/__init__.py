@@ -1,5 +1,5 @@
-"""Running models: the packed layout, the sampler, the optimiser step and a stage's folder.
+"""Running models: sequence packing, attention, log-probabilities, the KV cache, distribution and the optimiser step.
 
-Shapes: N positions read, S tokens of a packed row, V vocabulary, E hidden size, H key heads, G query heads to each,
-D head size, P prompts, K samples of each, L prompt tokens, B replies, T reply tokens.
+Shapes: N output positions, S tokens in a packed row, V vocabulary, E hidden size, H key-value heads, G query heads per
+key-value head, D head size, P prompts, K samples per prompt, L prompt tokens, B replies, T reply tokens.
 """

@@ -1,7 +1,7 @@
-"""Dynamic loss scaling for fp16 (Micikevicius et al., 2018), whose small gradients would otherwise round to 0.
+"""Dynamic loss scaling for fp16 (Micikevicius et al., 2018), whose small gradients would otherwise underflow to 0.
 
-torch's GradScaler skips a step whose gradients overflow. Here the step is repeated at half the scale, since in PPO a
-skipped step throws a whole rollout away.
+torch's GradScaler skips a step whose gradients overflow. Here the step is retried at half the scale, because a skipped
+step would waste its batch, which may have been expensive to generate.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,17 +24,17 @@ class LossScale:
     good_steps: int = 0
 
     def backward[T](
-        self, passes: Callable[[float], T], parameters: Sequence[nn.Parameter], dist: DistributedContext
+        self, forward_backward: Callable[[float], T], parameters: Sequence[nn.Parameter], dist: DistributedContext
     ) -> T:
-        """`passes(scale)` leaves a step's gradients multiplied by `scale`. This leaves the true ones.
+        """Call `forward_backward(scale)` until its scaled gradients are finite, and then unscale them.
 
-        Every rank must call it alike, and all keep the same scale.
+        Every process must call this together. They all keep the same scale.
         """
         scale = self.scale
         while True:
-            result = passes(scale)
+            result = forward_backward(scale)
             all_gradients: list[Any] = [p.grad for p in parameters if p.grad is not None]
-            gradients = [each.to_local() if is_sharded(each) else each for each in all_gradients]
+            gradients = [grad.to_local() if is_sharded(grad) else grad for grad in all_gradients]
             if not dist.all_reduce_max(not nn.utils.get_total_norm(gradients).isfinite()):
                 break
             if scale <= 1:  # the scale is not the cause, and the optimiser will skip this step

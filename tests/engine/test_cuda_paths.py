@@ -24,7 +24,7 @@ def test_the_softmax_traces_as_one_graph_for_any_number_of_rows(sft, policy, mon
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3"])
-def test_the_estimate_of_a_passs_memory_is_near_what_autograd_keeps(kind, policy, tmp_path):
+def test_the_activation_memory_estimate_is_near_what_autograd_saves(kind, policy, tmp_path):
     wide = {"n_embd": 256} if kind == "gpt2" else {"hidden_size": 256, "intermediate_size": 896, "head_dim": 64}
     ours, kept = policy(tiny.save_model(tmp_path, kind, **wide)), {}
     weights = {parameter.untyped_storage().data_ptr() for parameter in ours.core.parameters()}

@@ -1,1 +1,1 @@
-"""Fast paths that only a CPU takes."""
+"""Fast paths for the CPU."""

@@ -1,6 +1,6 @@
-"""Running a CPU's micro-batches two at a time, each on half of its threads.
+"""Running two micro-batches at a time on a CPU, each in a worker with half of the threads.
 
-Between a pass's large products lies much work that no second thread helps with. Two passes fill each other's gaps.
+Much of the work between large matrix multiplications is single-threaded, so two workers keep the cores busier than one.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,17 +18,18 @@ def cpu_workers(device: torch.device) -> int:
 def run_concurrently[T, R](
     workers: int, work: Callable[[T], R], batches: Sequence[T], then: Callable[[R], Any] = lambda r: r
 ) -> list:
-    """`then(work(batch))` for each. `then` runs in the batches' order, so timing never changes a result."""
+    """Return `then(work(batch))` for each batch. `then` runs in batch order, so that results are deterministic."""
     if min(workers, len(batches)) < 2:
         return [then(work(batch)) for batch in batches]
-    threads, inferring, training = torch.get_num_threads(), torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    threads = torch.get_num_threads()
+    inference, grad_enabled = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
     def run(batch: T) -> R:
-        with torch.inference_mode(inferring), torch.set_grad_enabled(training):  # each thread has its own modes
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad_enabled):  # these modes are thread-local
             return work(batch)
 
     torch.set_num_threads(threads // workers)
-    pool = ThreadPoolExecutor(workers, initializer=torch.get_num_threads)  # a new thread takes the count when it asks
+    pool = ThreadPoolExecutor(workers, initializer=torch.get_num_threads)  # this call applies the thread count
     try:
         return [then(result) for result in pool.map(run, batches)]
     finally:
@@ -43,22 +44,22 @@ def backward[T](
     parameters: Sequence[nn.Parameter],
     scale: float = 1.0,
 ) -> list[Tensor]:
-    """`losses(batch)` is a loss followed by any other figures. Add `scale` times its gradients; return the figures."""
+    """Accumulate the gradients of `scale * losses(batch)[0]`. Returns each batch's loss and metrics, detached."""
 
     def work(batch: T) -> tuple[Tensor, Sequence[Tensor | None]]:
-        figures = losses(batch)
-        if figures.requires_grad and workers > 1:
-            return figures.detach(), torch.autograd.grad(figures[0] * scale, parameters, allow_unused=True)
-        if figures.requires_grad:
-            (figures[0] * scale).backward()
-        return figures.detach(), ()
+        outputs = losses(batch)
+        if outputs.requires_grad and workers > 1:
+            return outputs.detach(), torch.autograd.grad(outputs[0] * scale, parameters, allow_unused=True)
+        if outputs.requires_grad:
+            (outputs[0] * scale).backward()
+        return outputs.detach(), ()
 
-    def add(result: tuple[Tensor, Sequence[Tensor | None]]) -> Tensor:
+    def accumulate(result: tuple[Tensor, Sequence[Tensor | None]]) -> Tensor:
         pairs = [(p, gradient) for p, gradient in zip(parameters, result[1], strict=False) if gradient is not None]
         for parameter, _ in pairs:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        if pairs:  # in one call, since each would have to win the interpreter back from the lanes
+        if pairs:  # one call, because each call has to take the GIL back from the workers
             torch._foreach_add_([p.grad for p, _ in pairs], [gradient for _, gradient in pairs])  # type: ignore[misc]
         return result[0]
 
-    return run_concurrently(workers, work, batches, add)
+    return run_concurrently(workers, work, batches, accumulate)

@@ -1,1 +1,1 @@
-"""Fast paths that only a CUDA device takes."""
+"""Fast paths for CUDA."""

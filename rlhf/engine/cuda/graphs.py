@@ -1,4 +1,4 @@
-"""Replaying a step as a CUDA graph, which saves launching each of its thousand small kernels from Python."""
+"""Replaying a decode step as a CUDA graph, which avoids launching its many small kernels one by one from Python."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,15 +9,15 @@ from rlhf.engine.self_check import matches_plain
 
 
 def replayed(step: Callable[[], None], state: Sequence[Tensor], result: Tensor) -> Callable[[], None] | None:
-    """Take one step, and return the graph's replay if that step gave the same `result` through it.
+    """Run one step and capture it. Returns the graph's replay function if it reproduces `result`, or else None.
 
-    `state` is what a step both reads and changes, so that putting it back makes the step repeat.
+    `state` holds the tensors that a step both reads and writes, so restoring them lets the same step run again.
     """
-    before = [each.clone() for each in state]
+    before = [tensor.clone() for tensor in state]
     step()  # which also warms up the kernels
-    after, replay = [each.clone() for each in (*state, result)], step
+    after, replay = [tensor.clone() for tensor in (*state, result)], step
 
-    def again() -> list[Tensor]:
+    def capture_and_replay() -> list[Tensor]:
         nonlocal replay
         replay = capture(step)
         result.zero_()
@@ -25,7 +25,7 @@ def replayed(step: Callable[[], None], state: Sequence[Tensor], result: Tensor) 
         replay()
         return [result, state[0]]
 
-    works = matches_plain(again, [after[-1], after[0]], result.dtype, "Decoding does not use a CUDA graph")
+    works = matches_plain(capture_and_replay, [after[-1], after[0]], result.dtype, "Decoding does not use a CUDA graph")
     if not works:
         _restore(state, before)
         step()

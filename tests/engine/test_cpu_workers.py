@@ -22,7 +22,7 @@ def two_threads():
 @pytest.mark.parametrize(
     ("stage", "settings"), [("sft", {"activation_checkpointing": True}), ("reward", {}), ("ppo", {"iterations": 2})]
 )
-def test_lanes_give_the_update_of_one_pass_at_a_time_and_repeat_exactly(stage, settings, sft, tmp_path, request):
+def test_two_workers_give_the_same_update_as_one_and_are_deterministic(stage, settings, sft, tmp_path, request):
     trainer(stage, sft().model, tmp_path / "one", micro_batch_tokens=40, **settings).train()
     request.getfixturevalue("two_threads")
     assert network.cpu_workers(torch.device("cpu")) == 2
@@ -31,7 +31,7 @@ def test_lanes_give_the_update_of_one_pass_at_a_time_and_repeat_exactly(stage, s
     assert tiny.same_weights(a, b)
 
 
-def test_lanes_run_at_once_on_half_the_threads_in_the_callers_mode(two_threads):
+def test_workers_run_concurrently_on_half_the_threads_in_the_callers_mode(two_threads):
     both = threading.Barrier(2, timeout=60)
     with torch.no_grad():
         seen = run_concurrently(
@@ -44,12 +44,12 @@ def test_lanes_run_at_once_on_half_the_threads_in_the_callers_mode(two_threads):
 
 
 @pytest.mark.parametrize("packed", [True, False])
-def test_an_even_cut_keeps_every_item_and_the_budget(packed):
+def test_even_micro_batches_keep_every_item_and_the_budget(packed):
     rng = np.random.default_rng(0)
     for _ in range(50):
-        items = [[np.arange(rng.integers(1, 30)) + 100 * at] for at in range(rng.integers(0, 12))]
+        items = [[np.arange(rng.integers(1, 30)) + 100 * i] for i in range(rng.integers(0, 12))]
         batches = even_micro_batches(items, 64, packed, 2)
-        assert sorted(at for batch in batches for at in batch) == list(range(len(items)))
-        assert all(sum(len(items[at][0]) for at in batch) <= 64 for batch in batches)
+        assert sorted(i for batch in batches for i in batch) == list(range(len(items)))
+        assert all(sum(len(items[i][0]) for i in batch) <= 64 for batch in batches)
         assert len(batches) <= len(into_micro_batches(items, 64, packed)) + 1
-    assert list(map(len, even_micro_batches([[np.arange(10) + 100 * at] for at in range(8)], 70, packed, 2))) == [4, 4]
+    assert list(map(len, even_micro_batches([[np.arange(10) + 100 * i] for i in range(8)], 70, packed, 2))) == [4, 4]
