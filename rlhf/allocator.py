@@ -1,4 +1,4 @@
-"""What glibc does with a CPU's freed memory."""
+"""Tuning how glibc's malloc treats freed memory, for training on a CPU."""
 
 import ctypes
 import os
@@ -10,18 +10,18 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # glibc's malloc.h
 
 @cache
 def keep_freed_memory() -> None:
-    """glibc hands every large freed tensor back to the system, and faulting it in again takes a fifth of a step."""
-    # oneDNN keeps a kernel for each of the last 1,024 shapes, about 0.5 GB in all, and a packed row's rarely returns.
+    """By default glibc returns every large freed tensor to the system, and the page faults then take 20% of a step."""
+    # oneDNN caches kernels for the last 1,024 shapes (about 0.5 GB), but the shape of a packed row rarely repeats.
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
     if libc := _glibc():
         libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_ARENA_MAX, 1)  # or each lane would keep its own
+        libc.mallopt(M_ARENA_MAX, 1)  # otherwise each worker thread keeps an arena of its own
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release_freed_memory() -> None:
-    """Small tensors that live on split the room that large ones have left, so glibc cannot use that room again."""
+    """Return free pages to the system. Small, long-lived tensors fragment the heap, so glibc could not reuse them."""
     if libc := _glibc():
         libc.malloc_trim(0)
 

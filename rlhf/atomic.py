@@ -1,4 +1,4 @@
-"""Replacing a file so that, whatever stops the process, it is either as it was or whole."""
+"""Atomic file writes: however the process stops, a file has either its old content or all of its new content."""
 
 import os
 import shutil
@@ -12,18 +12,18 @@ def draft_of(path: Path, tag: str = "") -> Path:
 
 
 def own_tag(path: Path) -> str:
-    """For a writer that holds no lock. The drafts of processes that have died are removed."""
+    """A per-process tag for a writer that holds no lock. Also removes temporary files left by dead processes."""
     import psutil
 
-    for draft in path.parent.glob(".*.partial"):
-        pid = draft.suffixes[-2][1:] if len(draft.suffixes) > 1 else ""
-        if pid.isdecimal() and len(pid) < 10 and draft == draft_of(path, f".{pid}") and not psutil.pid_exists(int(pid)):
-            draft.unlink(missing_ok=True)
+    for temp in path.parent.glob(".*.partial"):
+        pid = temp.suffixes[-2][1:] if len(temp.suffixes) > 1 else ""
+        if pid.isdecimal() and len(pid) < 10 and temp == draft_of(path, f".{pid}") and not psutil.pid_exists(int(pid)):
+            temp.unlink(missing_ok=True)
     return f".{os.getpid()}"
 
 
 def flush(path: Path) -> Path:
-    """Wait until the file is on the disk."""
+    """Wait until the file is on disk."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
     return path
@@ -31,20 +31,20 @@ def flush(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path, tag: str = "") -> Iterator[Path]:
-    """Yield a draft to write, then put it in `path`'s place durably.
+    """Yield a temporary path to write to, then rename it to `path` atomically and durably.
 
-    The draft's name is fixed, so that what a kill leaves is reused. A writer that holds no lock passes its own `tag`.
+    Its name is fixed, so a file left by a killed process is reused. A writer that holds no lock passes a unique `tag`.
     """
-    draft = draft_of(path, tag)
+    temp = draft_of(path, tag)
     try:
-        draft.write_bytes(b"")
+        temp.write_bytes(b"")
         if path.exists():
-            shutil.copymode(path, draft)
-        yield draft
-        flush(draft).replace(path)
+            shutil.copymode(path, temp)
+        yield temp
+        flush(temp).replace(path)
     finally:
-        draft.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename is durable once the folder is; Windows cannot open a folder
+        temp.unlink(missing_ok=True)
+    if os.name == "posix":  # syncing the folder makes the rename durable; Windows cannot open a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)

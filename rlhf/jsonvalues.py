@@ -1,4 +1,4 @@
-"""JSON values as a run stores them: strictly, whole or not at all, and with a digest to know them by."""
+"""Helpers for the JSON that a run stores: strict values, atomic writes, digests and format versions."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ def digest(rows: Iterable[Any]) -> str:
 
 
 def strict(value: Any) -> Any:
-    """The value with null for NaN and infinity, which JSON does not have."""
+    """Replace NaN and infinity, which JSON does not allow, with None."""
     if isinstance(value, Mapping):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -28,8 +28,8 @@ def strict(value: Any) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(strict(value), indent=2) + "\n")
+    with replacing(path) as temp:
+        temp.write_text(json.dumps(strict(value), indent=2) + "\n")
 
 
 def check_format(stored: Mapping[str, Any], known: int, where: object) -> None:
