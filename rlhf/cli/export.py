@@ -1,4 +1,4 @@
-"""`rlhf export`: a trained model as a folder that plain transformers serves."""
+"""`rlhf export`: write a trained model as a folder that plain transformers can load."""
 
 import os
 
@@ -19,13 +19,13 @@ def main(name: str, arguments: list[str]) -> None:
     from rlhf.exporting.servers import vllm_refusal
     from rlhf.exporting.write import export
 
-    done = export(options.model, options.output, adapter=options.adapter, precision=options.precision)
+    result = export(options.model, options.output, adapter=options.adapter, precision=options.precision)
     say(
-        f"Wrote {options.output}. Under plain transformers, a {done.unit} differs from the trained model's by "
-        f"{done.mean_difference:.1e} on average, and by at most {done.largest_difference:.1e}."
+        f"Wrote {options.output}. Under plain transformers, a {result.unit} differs from the trained model's by "
+        f"{result.mean_difference:.1e} on average, and by at most {result.largest_difference:.1e}."
     )
-    if done.base and os.path.isabs(done.base):
-        say(f"The adapter needs {done.base}; to serve it on another machine, leave out --adapter.", "yellow")
-    if done.base and (reason := vllm_refusal(str(done.folder))):
+    if result.base and os.path.isabs(result.base):
+        say(f"The adapter needs {result.base}; to serve it on another machine, leave out --adapter.", "yellow")
+    if result.base and (reason := vllm_refusal(str(result.folder))):
         say(f"vLLM refuses this adapter, because {reason}; to serve it there, leave out --adapter.", "yellow")
     say(f"Next: {os.path.join(options.output, 'README.md')} shows how to use it.")

@@ -1,1 +1,1 @@
-"""Writing a trained model so that plain transformers serves it, and checking that it does."""
+"""Exporting a trained model for plain transformers, and checking that it gives the same outputs there."""

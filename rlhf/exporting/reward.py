@@ -1,4 +1,4 @@
-"""A reward model for export: a plain sequence classifier whose logit differences are the calibrated ones."""
+"""Exporting a reward model as a plain sequence classifier, with its calibration folded into the score head."""
 
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from rlhf.engine.classifier import Classifier
 from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.models.classes import classifier_class
-from rlhf.models.folders import ADAPTER_NOTES, SAFE_LOADING, is_calibrated, read_notes
+from rlhf.models.folders import SAFE_LOADING, is_calibrated, read_notes
 from rlhf.models.loading import Placement, load_classifier
 from rlhf.rewards.model import RewardModel
 
 HEAD_FILE = "score_head.safetensors"
-# Where a stored template closes the reply, the score was trained at the token before a last end token.
+# Strips the final end token: with such a template, the score was trained at the token before it.
 WITHOUT_END = "{% set text %}TEMPLATE{% endset %}{{ text.removesuffix(eos_token) }}"
 
 
@@ -40,9 +40,9 @@ class RewardExport:
         return torch.tensor(model(*zip(*self.probes, strict=True)))
 
     def write(self, folder: Path, dtype: torch.dtype, adapter: bool) -> dict[str, Any]:
-        """Returns the notes to keep beside it."""
+        """Write the model, and return the metadata to save with it."""
         if adapter:
-            raise UserError("a reward model is exported whole, as a plain classifier; leave out --adapter.")
+            raise UserError("a reward model is exported merged, as a plain classifier; leave out --adapter.")
         trained, tokenizer = self.trained, self.trained.encoder.tokenizer
         model = load_classifier(self.name, Placement(torch.device("cpu"), torch.float32), SharedConfig(lora=None)).model
         *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1)
@@ -52,7 +52,7 @@ class RewardExport:
             head.bias.div_(trained.temperature).sub_(offset)
             offset = 0.0
         if not tokenizer.cls_token:
-            # The stock head reads the last token that is not the pad: the trained one, even after a stray end token.
+            # transformers scores the last non-pad token. With EOS as the pad, that is the one scored in training.
             if not tokenizer.chat_template.startswith(FOR_SCORING):
                 tokenizer.chat_template = WITHOUT_END.replace("TEMPLATE", tokenizer.chat_template.removesuffix("\n"))
             tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
@@ -63,13 +63,12 @@ class RewardExport:
         if not self.is_stock:
             save_file({"weight": head.weight.data}, folder / HEAD_FILE)
         tokenizer.save_pretrained(folder)
-        notes = {key: value for key, value in trained.notes.items() if key not in ADAPTER_NOTES}
-        return notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": trained.origin}
+        return trained.notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": trained.origin}
 
     def exported_outputs(self, folder: Path) -> Tensor:
-        """From plain transformers, in one padded batch."""
-        kind = AutoModelForSequenceClassification if self.is_stock else AutoModel
-        model = kind.from_pretrained(folder, dtype=torch.float32, **SAFE_LOADING)
+        """The probes' scores under plain transformers, in one padded batch."""
+        model_class = AutoModelForSequenceClassification if self.is_stock else AutoModel
+        model = model_class.from_pretrained(folder, dtype=torch.float32, **SAFE_LOADING)
         tokenizer, options = AutoTokenizer.from_pretrained(folder), {"padding": True, "return_tensors": "pt"}
         probes: list[tuple[Any, str]] = self.probes
         if not self.trained.notes["chat"]:

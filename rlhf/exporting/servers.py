@@ -1,42 +1,40 @@
-"""What vLLM and llama.cpp need of an export, beyond what transformers does."""
+"""What vLLM and llama.cpp need from an export, beyond what transformers needs."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.models.classes import adapter_weights
-from rlhf.models.folders import ADAPTER_CONFIG, find_file, read_json
-from rlhf.models.saving import SENTENCEPIECE
+from rlhf.models.folders import find_file, read_adapter_config
+from rlhf.models.saving import SENTENCEPIECE, copy_files
 from rlhf.models.tokenizers import load_tokenizer
 
 ADDED_TOKENS = "added_tokens.json"
 
 
 def copy_sentencepiece(sources: list[str], tokenizer: Any, folder: Path) -> None:
-    """llama.cpp's converter reads some families' vocabulary from this file, which transformers no longer saves.
+    """Copy tokenizer.model, which llama.cpp's converter needs for some families and transformers no longer saves.
 
-    It comes from the first of these models that has one, and whose tokens have the same ids in `tokenizer`.
+    It comes from the first of `sources` that has the file, and whose tokens have the same ids in `tokenizer`.
     """
     for source in dict.fromkeys(sources):
         try:
             vocabulary = load_tokenizer(source).get_vocab() if find_file(source, SENTENCEPIECE) else None
-        except UserError:  # a model that the weights no longer need may be out of reach
+        except UserError:  # an ancestor that the weights no longer depend on may be unavailable
             continue
         if vocabulary and vocabulary.items() <= tokenizer.get_vocab().items():
-            for file in (SENTENCEPIECE, ADDED_TOKENS):
-                if (path := find_file(source, file)) and not (folder / file).exists():
-                    shutil.copyfile(path, folder / file)
+            missing = [file for file in (SENTENCEPIECE, ADDED_TOKENS) if not (folder / file).exists()]
+            copy_files(source, missing, folder)
             return
 
 
 def vllm_refusal(adapter: str) -> str | None:
-    """Why vLLM would not load this adapter, if it would not."""
-    config = read_json(adapter, ADAPTER_CONFIG)
+    """The reason why vLLM would refuse this adapter, or None if it would load it."""
+    config = read_adapter_config(adapter)
     if config.get("trainable_token_indices"):
         return "it has trained token rows"
     if config.get("use_dora"):
         return "it is a DoRA adapter"
     if config.get("modules_to_save") or any(".lora_" not in key for key in adapter_weights(adapter)):
-        return "it has whole weights beside its LoRA matrices"
+        return "it has full weights besides its LoRA matrices"
     return None

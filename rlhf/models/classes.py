@@ -1,4 +1,4 @@
-"""Which of transformers' classes a checkpoint is loaded as, and where its text decoder is."""
+"""Choosing the transformers class that loads a checkpoint, and finding a model's text decoder."""
 
 from contextvars import ContextVar
 from typing import Any
@@ -16,8 +16,8 @@ from transformers import (
 from rlhf.errors import UserError
 from rlhf.models.folders import base_of, find_file, read_config, reading_model
 
-# True while a stage goes on that was begun under settings format 2. Its checkpoints list their weights by position,
-# so the same ones must train: those of AutoModelForCausalLM, under peft's own meaning of all-linear.
+# True while resuming a stage that was begun under settings format 2. Its checkpoints list weights by position,
+# so the same weights must train: those of AutoModelForCausalLM, with peft's own meaning of all-linear.
 FORMAT_2_WEIGHTS = ContextVar("FORMAT_2_WEIGHTS", default=False)
 
 
@@ -28,14 +28,16 @@ def adapter_weights(name: str) -> dict[str, Tensor]:
 
 
 def language_model_class(name: str) -> Any:
-    """The class that the checkpoint was published as, so that adapters and exports have its weights' names."""
+    """The class that the checkpoint was published as, so that adapters and exports use the same weight names."""
     config = read_config(name)
     multimodal = type(config) in AutoModelForImageTextToText._model_mapping and not config.is_encoder_decoder
-    return AutoModelForImageTextToText if multimodal and not _is_text_alone(name, config) else AutoModelForCausalLM
+    if multimodal and not _uses_text_only_class(name, config):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
-def _is_text_alone(name: str, config: Any) -> bool:
-    """For some multimodal checkpoints, AutoModelForCausalLM gives a text class, on which an adapter may be made."""
+def _uses_text_only_class(name: str, config: Any) -> bool:
+    """Whether a multimodal checkpoint, or its adapter, uses the text-only class that AutoModelForCausalLM gives."""
     text_class = AutoModelForCausalLM._model_mapping.get(type(config), None)
     if text_class is None or text_class.config_class is type(config):
         return False
@@ -45,28 +47,28 @@ def _is_text_alone(name: str, config: Any) -> bool:
 
 
 def classifier_class(name: str) -> Any:
-    """transformers' own, or None if it has none for this backbone."""
+    """AutoModelForSequenceClassification, or None if transformers has no classifier for this backbone."""
     config = read_config(name)
     if type(config) not in AutoModelForSequenceClassification._model_mapping:
         return None
-    on_text_class = base_of(name) != name and _is_text_alone(name, config)
+    on_text_class = base_of(name) != name and _uses_text_only_class(name, config)
     return None if on_text_class else AutoModelForSequenceClassification
 
 
 def empty_backbone(name: str) -> Any:
-    """Its modules and shapes, with no weights."""
+    """The backbone on the meta device: its modules and shapes, without weights."""
     with reading_model(name), torch.device("meta"):
         return AutoModel.from_config(read_config(name), trust_remote_code=False)
 
 
 def text_decoder(model: Any) -> Any:
-    """The backbone, or the text half of a multimodal one."""
+    """The backbone, or its text decoder if it is multimodal."""
     multimodal = model.config.get_text_config() is not model.config
     return model.base_model.get_decoder() if multimodal else model.base_model
 
 
 def widest_layer(config: Any) -> Any:
-    """The text config. Where layers differ, as in Gemma 4, that of the one with the largest attention heads."""
+    """The text config. If layers differ, as in Gemma 4, the config of the layer with the largest attention heads."""
     text = config.get_text_config()
     if not getattr(text, "is_heterogeneous", False):
         return text

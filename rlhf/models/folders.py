@@ -1,4 +1,4 @@
-"""What a model's name or folder holds, found without loading its weights."""
+"""Resolving model names and folders, and reading their files without loading any weights."""
 
 import hashlib
 import json
@@ -20,17 +20,16 @@ from rlhf.jsonvalues import check_format
 from rlhf.runs.folder import StageFolder
 
 ADAPTER_CONFIG = "adapter_config.json"
-NOTES = "rlhf.json"
-ADAPTER_NOTES = ("base_digest", "base_identity", "quantize")  # about its base, so they end when it is merged
+METADATA_FILE = "rlhf.json"
 FORMAT = 1
 # No pickle and no remote code. transformers would otherwise fetch kernels from the Hub, and run them.
 SAFE_LOADING = {"use_safetensors": True, "trust_remote_code": False, "use_kernels": False}
-SAMPLES_A_FILE, SAMPLE_BYTES = 256, 1 << 16
+SAMPLES_PER_FILE, SAMPLE_BYTES = 256, 1 << 16
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the libraries' reports and bars. What matters in them, such as missing weights, is checked here."""
+    """Silence the libraries' warnings and progress bars. We check what matters in them, such as missing weights."""
     verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
     logging.set_verbosity_error()
     try:
@@ -47,8 +46,8 @@ def _no_bar(factory: Any, args: tuple, kwargs: dict) -> Any:
 
 @contextmanager
 def reading_model(name: str) -> Iterator[None]:
-    """Report a model that cannot be read as the user's mistake."""
-    # A timeout of weeks, as some set to mean none, overflows when the Hub's client opens a connection.
+    """Turn a failure to read the model into a user error."""
+    # Some users set a huge timeout to mean none, and that overflows when the Hub client opens a connection.
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86400)
     try:
         with quietly():
@@ -61,7 +60,7 @@ def reading_model(name: str) -> Iterator[None]:
 
 
 def resolve(model: str | os.PathLike) -> str:
-    """A Hub name as it is, a folder in full, and a stage's folder as the model inside it."""
+    """Leave a Hub name unchanged, make a folder absolute, and map a stage's folder to the model inside it."""
     path = Path(model).expanduser()
     if (stage := StageFolder(path)).kind:
         if not stage.finished:
@@ -71,27 +70,27 @@ def resolve(model: str | os.PathLike) -> str:
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """`org/model@revision` as its two parts. A folder has no revision."""
+    """Split `org/model@revision` in two. A folder has no revision."""
     repository, _, revision = (name, "", "") if Path(name).is_absolute() else name.partition("@")
     return repository, revision or None
 
 
-def located(name: str) -> dict[str, Any]:
-    """The arguments by which `from_pretrained` finds it."""
+def pretrained_args(name: str) -> dict[str, Any]:
+    """The `from_pretrained` arguments that identify this model."""
     return dict(zip(("pretrained_model_name_or_path", "revision"), split_revision(name), strict=True))
 
 
 def pinned(name: str) -> str:
-    """A Hub model's name with the commit that it now stands for. A folder stays as it is."""
+    """Append the current commit to a Hub model's name. A folder is returned unchanged."""
     path = None if Path(name).is_absolute() else find_file(name, "config.json") or find_file(name, ADAPTER_CONFIG)
     return f"{split_revision(name)[0]}@{path.parent.name}" if path else name
 
 
 def cached_commits(name: str) -> list[str]:
-    """The other versions of a Hub model that this machine still has."""
+    """The other revisions of a Hub model that are in the local cache."""
     path = None if Path(name).is_absolute() else find_file(name, "config.json")
-    others = sorted(each.parent for each in path.parents[1].glob("*/config.json") if each != path) if path else []
-    return [f"{split_revision(name)[0]}@{each.name}" for each in others]
+    others = sorted(other.parent for other in path.parents[1].glob("*/config.json") if other != path) if path else []
+    return [f"{split_revision(name)[0]}@{other.name}" for other in others]
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -106,14 +105,14 @@ def find_file(name: str, file: str) -> Path | None:
 def _hub_file(name: str, file: str) -> Path | None:
     repository, revision = split_revision(name)
     with reading_model(name):
-        found = cached_file(
+        path = cached_file(
             repository,
             file,
             revision=revision,
             _raise_exceptions_for_missing_entries=False,
             _raise_exceptions_for_connection_errors=False,
         )
-    return Path(found) if found else None
+    return Path(path) if path else None
 
 
 def read_json(name: str, file: str) -> dict[str, Any]:
@@ -122,42 +121,48 @@ def read_json(name: str, file: str) -> dict[str, Any]:
         return json.loads(path.read_bytes()) if path else {}
 
 
+def read_adapter_config(name: str) -> dict[str, Any]:
+    """Empty if the model is not an adapter."""
+    return read_json(name, ADAPTER_CONFIG)
+
+
 def read_notes(name: str) -> dict[str, Any]:
-    """What this package recorded beside a model that it trained; nothing for any other model."""
-    notes = read_json(name, NOTES)
-    check_format(notes, FORMAT, name)
-    return notes
+    """The metadata (rlhf.json) saved with a model that this package trained. Empty for any other model."""
+    metadata = read_json(name, METADATA_FILE)
+    check_format(metadata, FORMAT, name)
+    return metadata
 
 
-def is_calibrated(notes: dict[str, Any]) -> bool:
-    """Whether these are the notes of a reward model that was trained here."""
-    return "calibration" in notes
+def is_calibrated(metadata: dict[str, Any]) -> bool:
+    """Whether this metadata belongs to a reward model that this package trained."""
+    return "calibration" in metadata
 
 
 def base_of(name: str) -> str:
-    """The model that an adapter sits on, or the name itself for a whole model."""
-    adapter = read_json(name, ADAPTER_CONFIG)
+    """An adapter's base model, or `name` itself if it is not an adapter."""
+    adapter = read_adapter_config(name)
     if not (base := adapter.get("base_model_name_or_path")):
         return name
     if not Path(base).is_absolute():
         base = resolve(base)
         return f"{base}@{adapter['revision']}" if adapter.get("revision") and not Path(base).is_absolute() else base
-    # In a project that has been moved or copied as a whole, the base is where it was as seen from the adapter.
-    notes, recorded = read_notes(name), Path(base)
-    nearby = [Path(name, notes["base_nearby"]).resolve()] if "base_nearby" in notes else []
-    by_name = [] if nearby or recorded.is_dir() else [folder / recorded.name for folder in Path(name).parents]
-    found = [str(each) for each in dict.fromkeys([*nearby, recorded, *by_name]) if (each / "config.json").is_file()]
-    same = [each for each in found if len(found) > 1 and identity(each) == notes.get("base_identity")]
-    return [*same, *found, base][0]
+    # If the project was moved or copied, the base is still at the same path relative to the adapter.
+    metadata, recorded = read_notes(name), Path(base)
+    relative = [Path(name, metadata["base_nearby"]).resolve()] if "base_nearby" in metadata else []
+    by_name = [] if relative or recorded.is_dir() else [folder / recorded.name for folder in Path(name).parents]
+    candidates = dict.fromkeys([*relative, recorded, *by_name])
+    existing = [str(path) for path in candidates if (path / "config.json").is_file()]
+    matching = [path for path in existing if len(existing) > 1 and identity(path) == metadata.get("base_identity")]
+    return [*matching, *existing, base][0]
 
 
 def read_config(name: str) -> Any:
     with reading_model(name):
-        return AutoConfig.from_pretrained(**located(base_of(name)), trust_remote_code=False)
+        return AutoConfig.from_pretrained(**pretrained_args(base_of(name)), trust_remote_code=False)
 
 
 def identity(name: str) -> str:
-    """A Hub model's name, or a digest of a folder that survives a move. Large files are sampled."""
+    """A Hub model's name, or a digest of a folder's content, which survives a move. Large files are sampled."""
     if not Path(name).is_dir():
         return split_revision(name)[0]
     digest = hashlib.sha256()
@@ -165,7 +170,7 @@ def identity(name: str) -> str:
         if path.suffix in (".safetensors", ".json", ".jinja"):
             size = path.stat().st_size
             with path.open("rb") as file:
-                for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_A_FILE)):
+                for start in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
                     file.seek(start)
                     digest.update(file.read(SAMPLE_BYTES))
     return digest.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""The prompts that a model and its ancestors were trained on, so that none of them is ever counted as held out."""
+"""Tracking the prompts that a model and its ancestors were trained on, so that none is ever counted as held out."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +10,12 @@ from rlhf.models.folders import base_of, find_file, identity, read_notes
 from rlhf.runs.folder import StageFolder, stages_behind
 
 TRAINED_ON = "trained_on.npz"
+ARRAYS = ("prefixes", "openings")  # the fields of `Seen`
 
 
 def save_seen(seen: Seen, folder: Path) -> None:
-    np.savez(
-        folder / TRAINED_ON,
-        prefixes=np.array(sorted(seen.prefixes), np.uint64),
-        openings=np.array(sorted(seen.openings), np.uint64),
-    )
+    arrays: dict = {name: np.array(sorted(getattr(seen, name)), np.uint64) for name in ARRAYS}
+    np.savez(folder / TRAINED_ON, **arrays)
 
 
 def is_recorded(model: str) -> bool:
@@ -25,22 +23,22 @@ def is_recorded(model: str) -> bool:
 
 
 def seen_by(*models: str) -> Seen:
-    """Nothing is known of a model that was trained elsewhere."""
+    """The prompts that these models were trained on. Nothing is known about a model that was trained elsewhere."""
     seen = Seen()
     for model in dict.fromkeys(models):
         if read_notes(model) and (path := find_file(model, TRAINED_ON)):
             with np.load(path) as stored:
-                seen |= Seen(*(frozenset(stored[name].tolist()) for name in ("prefixes", "openings")))
-        elif stages := list(stages_behind(model).values()):  # of settings format 2, where each lists only its own
+                seen |= Seen(*(frozenset(stored[name].tolist()) for name in ARRAYS))
+        elif stages := list(stages_behind(model).values()):  # in settings format 2, a stage lists only its own
             seen |= Seen(openings=frozenset(key for stage in stages for key in stage.trained_on()))
-            seen |= seen_by(*(start for stage in stages for start in _starts_in_other_runs(stage)))
+            seen |= seen_by(*(start for stage in stages for start in _initial_models_in_other_runs(stage)))
         elif base_of(model) != model:
             seen |= seen_by(base_of(model))
     return seen
 
 
-def _starts_in_other_runs(stage: StageFolder) -> Iterator[str]:
-    """Such a stage knows its start only by a digest, which is looked for among the runs beside its own."""
+def _initial_models_in_other_runs(stage: StageFolder) -> Iterator[str]:
+    """A format 2 stage records its initial model only as a digest, so search the sibling runs for that model."""
     start, runs = stage.settings()["inputs"]["model"], stage.run.parent
     for model in (*runs.glob("*/*/model"), *runs.glob("*/earlier/*/*/model")):
         if model != stage.model and StageFolder(model.parent).finished and identity(str(model)) == start:

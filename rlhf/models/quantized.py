@@ -1,4 +1,4 @@
-"""QLoRA's frozen base (Dettmers et al., 2023): linear layers in bitsandbytes' 4-bit NF4, with quantised scales."""
+"""QLoRA's frozen base (Dettmers et al., 2023): linear layers in bitsandbytes' 4-bit NF4, with double quantisation."""
 
 import logging
 import sys
@@ -19,20 +19,21 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from rlhf.errors import UserError
 from rlhf.models.targets import is_inside_state_space
 
-METHOD = "rlhf_nf4"
-_layers: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
+QUANT_METHOD = "rlhf_nf4"
+# Live 4-bit layers, shared among models. They are keyed by origin, so that a match is never quantised again.
+_shared_layers: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
 
 
 @cache
 def import_safely() -> None:
-    """peft imports bitsandbytes if it is installed, and that would fetch a kernel from the Hub and run it."""
+    """Import bitsandbytes before peft does, with `kernels` hidden, or it would download and run code from the Hub."""
     if find_spec("bitsandbytes"):
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # its warning that it could not
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # hide its warning about the missing kernel
         kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
         try:
             import_module("bitsandbytes")
-            if on_a_mac := sys.modules.get("bitsandbytes.backends.mps.ops"):
-                on_a_mac._get_kernel()  # which would do so at its first use, and remembers a failure
+            if mps_ops := sys.modules.get("bitsandbytes.backends.mps.ops"):
+                mps_ops._get_kernel()  # it would download on first use, but remembers this failure
         finally:
             del sys.modules["kernels"]
             sys.modules.update({"kernels": kernels} if kernels else {})
@@ -43,62 +44,62 @@ def library() -> Any:
     try:
         return import_module("bitsandbytes")
     except ImportError as error:
-        raise UserError("a 4-bit model needs bitsandbytes, which the extra named 4bit installs.") from error
+        raise UserError("a 4-bit model needs bitsandbytes, which the `4bit` extra installs.") from error
 
 
 class Linear4bit(nn.Module):
-    """bitsandbytes' own layer repacks its weight on a CPU in eval mode, after which it cannot be trained through."""
+    """Replaces bitsandbytes' layer, which repacks its weight on a CPU in eval mode and then has no backward pass."""
 
-    def __init__(self, packed: Tensor, scales: Any, dtype: torch.dtype) -> None:
+    def __init__(self, packed: Tensor, quant_state: Any, dtype: torch.dtype) -> None:
         super().__init__()
-        self.packed, self.scales = packed, scales
-        self.scales.dtype = dtype  # what it is unpacked to
-        self.product, self.dtype = library().matmul_4bit, dtype
+        self.packed, self.quant_state = packed, quant_state
+        self.quant_state.dtype = dtype  # the dtype to dequantise to
+        self.matmul, self.dtype = library().matmul_4bit, dtype
         self.bias: Tensor | None = None
 
     @classmethod
     def of(cls, layer: nn.Module, weight: Tensor, device: torch.device, dtype: torch.dtype) -> "Linear4bit":
-        # From bf16 whatever the precision, so that every role and every later load rounds alike.
+        # Always quantise from bf16, so that every role and every later load gets the same 4-bit values.
         matrix = _transposed_for(layer, weight.detach()).to(device, torch.bfloat16).contiguous()
-        packed, scales = library().functional.quantize_4bit(matrix, quant_type="nf4", compress_statistics=True)
-        return cls(packed, scales, dtype)
+        packed, quant_state = library().functional.quantize_4bit(matrix, quant_type="nf4", compress_statistics=True)
+        return cls(packed, quant_state, dtype)
 
-    def unpack_into(self, layer: Any) -> None:
-        values = library().functional.dequantize_4bit(self.packed, self.scales).to(layer.weight.dtype)
+    def dequantize_into(self, layer: Any) -> None:
+        values = library().functional.dequantize_4bit(self.packed, self.quant_state).to(layer.weight.dtype)
         layer.weight.data = _transposed_for(layer, values).contiguous()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.product(x.to(self.dtype), self.packed, self.scales, bias=self.bias)
+        return self.matmul(x.to(self.dtype), self.packed, self.quant_state, bias=self.bias)
 
 
-def in_4_bits(
+def shared_4bit_layer(
     identity: tuple, layer: nn.Module, weight: Tensor, device: torch.device, dtype: torch.dtype
 ) -> Linear4bit:
-    """`layer` with this weight. Layers of one `identity` are shared among models."""
-    slot = (*identity, device, dtype)
-    _layers[slot] = small = _layers.get(slot) or Linear4bit.of(layer, weight, device, dtype)
-    return small
+    """Quantise `weight` for `layer`, or reuse the live 4-bit layer that has the same `identity`."""
+    key = (*identity, device, dtype)
+    _shared_layers[key] = layer_4bit = _shared_layers.get(key) or Linear4bit.of(layer, weight, device, dtype)
+    return layer_4bit
 
 
 def quantize(
     core: Any, ready: Mapping[nn.Module, Linear4bit], digest: str, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Put the backbone's linear layers in 4 bits. Those that were quantised as they loaded are `ready`."""
+    """Replace the backbone's linear layers with 4-bit ones. `ready` has those that were quantised while loading."""
     for name, layer in list(linear_layers(core)):
         identity = (core.name_or_path, digest, name.replace(".base_layer", ""))
-        small = ready.get(layer) or in_4_bits(identity, layer, layer.weight, device, dtype)
-        small.bias = _bias_of(layer, device, dtype)
-        core.set_submodule(name, small)
+        layer_4bit = ready.get(layer) or shared_4bit_layer(identity, layer, layer.weight, device, dtype)
+        layer_4bit.bias = _bias_of(layer, device, dtype)
+        core.set_submodule(name, layer_4bit)
 
 
-def round_as_quantized(core: Any) -> None:
-    """Give the same layers the values that 4 bits hold, which are what an adapter was trained on."""
+def fake_quantize(core: Any) -> None:
+    """Quantise and dequantise the linear layers, to get the weights that a QLoRA adapter was trained on."""
     for _, layer in linear_layers(core):
-        Linear4bit.of(layer, layer.weight, torch.device("cpu"), torch.float32).unpack_into(layer)
+        Linear4bit.of(layer, layer.weight, torch.device("cpu"), torch.float32).dequantize_into(layer)
 
 
-def adopt_4_bits(core: Any, dtype: torch.dtype) -> dict[nn.Module, Linear4bit]:
-    """Make a checkpoint that bitsandbytes saved into plain layers with placeholders, and give each one's 4 bits."""
+def extract_4bit_layers(core: Any, dtype: torch.dtype) -> dict[nn.Module, Linear4bit]:
+    """Swap a pre-quantised checkpoint's bitsandbytes layers for placeholders, and map each to its 4-bit layer."""
     stored: dict[nn.Module, Linear4bit] = {}
     for name, layer in list(core.named_modules()):
         if isinstance(layer, library().nn.Linear4bit):
@@ -111,17 +112,17 @@ def adopt_4_bits(core: Any, dtype: torch.dtype) -> dict[nn.Module, Linear4bit]:
     return stored
 
 
-def install_stored(
+def install_4bit_layers(
     core: Any, stored: Mapping[nn.Module, Linear4bit], digest: str, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """The layers of `adopt_4_bits` take their places, on the device. Those that the checkpoint kept whole stay so."""
+    """Replace the placeholders of `extract_4bit_layers` with their 4-bit layers, on the device."""
     for name, layer in list(core.named_modules()):
-        if (small := stored.get(layer)) is not None:
-            slot = (core.name_or_path, digest, name.replace(".base_layer", ""), device, dtype)
-            _layers[slot] = small = _layers.get(slot) or small
-            small.packed, small.bias = small.packed.to(device), _bias_of(layer, device, dtype)
-            small.scales.to(device)
-            core.set_submodule(name, small)
+        if (layer_4bit := stored.get(layer)) is not None:
+            key = (core.name_or_path, digest, name.replace(".base_layer", ""), device, dtype)
+            layer_4bit = _shared_layers.setdefault(key, layer_4bit)
+            layer_4bit.packed, layer_4bit.bias = layer_4bit.packed.to(device), _bias_of(layer, device, dtype)
+            layer_4bit.quant_state.to(device)
+            core.set_submodule(name, layer_4bit)
 
 
 def _bias_of(layer: Any, device: torch.device, dtype: torch.dtype) -> Tensor | None:
@@ -129,10 +130,7 @@ def _bias_of(layer: Any, device: torch.device, dtype: torch.dtype) -> Tensor | N
 
 
 def linear_layers(core: Any) -> Iterator[tuple[str, Any]]:
-    """The pretrained linear layers within the backbone: not adapters, nor an encoder's pooler, which may be new.
-
-    Nor those whose weights a state-space layer reads directly.
-    """
+    """The backbone's layers to quantise. Skips adapters, an encoder's pooler and state-space inner projections."""
     for name, layer in core.base_model.named_modules(prefix=core.base_model_prefix):
         read_directly = is_inside_state_space(core.base_model, name.partition(".")[2])
         if type(layer) in (nn.Linear, Conv1D) and "lora_" not in name and "pooler" not in name and not read_directly:
@@ -147,19 +145,19 @@ def is_placeholder(weight: Tensor) -> bool:
     return weight.ndim == 2 and weight.stride() == (0, 0)
 
 
-@register_quantization_config(METHOD)
-class AsEachLoads(QuantizationConfigMixin):
-    """A `quantization_config` that hands each linear layer's weight to `take(key, layer, weight)` as it is read.
+@register_quantization_config(QUANT_METHOD)
+class StreamingQuantizationConfig(QuantizationConfigMixin):
+    """A `quantization_config` that calls `callback(key, layer, weight)` on each linear layer's weight as it is read.
 
-    The model keeps a placeholder of that shape, which takes no memory, so that peft can still put an adapter on it.
-    transformers' own 4-bit loading would not show the weights, nor let several models share the result.
+    The model keeps a placeholder of the same shape, which takes no memory, so that peft can still add an adapter.
+    transformers' own 4-bit loading would not expose the weights for the digest, nor let models share the result.
     """
 
-    def __init__(self, take: Callable[[str, nn.Module, Tensor], None]) -> None:
-        self.quant_method, self.take = METHOD, take
+    def __init__(self, callback: Callable[[str, nn.Module, Tensor], None]) -> None:
+        self.quant_method, self.callback = QUANT_METHOD, callback
 
 
-@register_quantizer(METHOD)
+@register_quantizer(QUANT_METHOD)
 class _Quantizer(HfQuantizer, ConversionOps):
     is_trainable = True
 
@@ -179,7 +177,7 @@ class _Quantizer(HfQuantizer, ConversionOps):
         placeholders = {}
         for key, value in input_dict.items():
             weight = value[0] if isinstance(value, list) else value
-            self.quantization_config.take(key, self.layers[key], weight)
+            self.quantization_config.callback(key, self.layers[key], weight)
             placeholders[key] = weight.new_zeros(()).expand_as(weight)
         return placeholders
 

@@ -1,10 +1,12 @@
-"""Writing models as plain transformers or peft folders."""
+"""Saving models as plain transformers or peft folders."""
 
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from rlhf.errors import UserError
 from rlhf.models.folders import (
     ADAPTER_CONFIG,
     FORMAT,
-    NOTES,
+    METADATA_FILE,
     SAFE_LOADING,
     find_file,
     identity,
@@ -30,67 +32,70 @@ from rlhf.models.folders import (
 from rlhf.models.loading import Loaded
 from rlhf.models.tokenizers import load_tokenizer
 
-# Servers and converters want these, and transformers does not write them. An export takes them from here.
+# Servers and converters need these files, but transformers does not save them. An export copies them from here.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 SENTENCEPIECE = "tokenizer.model"
-BESIDE_THE_WEIGHTS = (SENTENCEPIECE, *PROCESSOR_FILES)
 # A Hub name, a model's or a stage's folder, or a loaded transformers or peft model.
 type Model = str | os.PathLike | torch.nn.Module
 
 
-def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **notes: Any) -> None:
-    notes = {"format": FORMAT, **notes}
+def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **metadata: Any) -> None:
+    metadata = {"format": FORMAT, **metadata}
     with quietly():
         if isinstance(loaded.model, PeftModel):
-            notes |= {"base_digest": loaded.base_digest} | ({"quantize": "4bit"} if loaded.quantized else {})
+            metadata |= {"base_digest": loaded.base_digest} | ({"quantize": "4bit"} if loaded.quantized else {})
             _save_adapter(loaded.model, folder, loaded.base_name)
-            # A loaded adapter does not know its folder. This is the one free field that peft keeps in memory.
-            carried = {"notes": notes, "chat_template": tokenizer.chat_template}
-            update_json(folder / ADAPTER_CONFIG, auto_mapping={"rlhf": carried})
+            # A loaded adapter does not know its folder, and auto_mapping is the only free field that peft keeps.
+            embedded = {"notes": metadata, "chat_template": tokenizer.chat_template}
+            update_json(folder / ADAPTER_CONFIG, auto_mapping={"rlhf": embedded})
         else:
             loaded.model.save_pretrained(folder)
-            for file in BESIDE_THE_WEIGHTS:
-                if path := find_file(loaded.base_name, file):
-                    shutil.copyfile(path, folder / file)
+            copy_files(loaded.base_name, [SENTENCEPIECE, *PROCESSOR_FILES], folder)
         tokenizer.save_pretrained(folder)
-    update_json(folder / NOTES, **notes)
+    update_json(folder / METADATA_FILE, **metadata)
     if isinstance(loaded.model, PeftModel) and (base := Path(loaded.base_name)).is_absolute():
         point_at_base(folder, base)
 
 
+def copy_files(model: str, files: Iterable[str], folder: Path) -> None:
+    """Copy whichever of these files the model has."""
+    for file in files:
+        if path := find_file(model, file):
+            shutil.copyfile(path, folder / file)
+
+
 def point_at_base(adapter: Path, base: Path) -> None:
-    """Record a base's folder: in full for peft, and from the adapter for when the project is moved or copied."""
+    """Record the base's folder: as an absolute path for peft, and as a relative one in case the project is moved."""
     update_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(base))
-    with suppress(ValueError):  # on another of Windows' drives
-        update_json(
-            adapter / NOTES, base_nearby=os.path.relpath(base, adapter.resolve()), base_identity=identity(str(base))
-        )
+    with suppress(ValueError):  # on Windows, there is no relative path to another drive
+        relative = os.path.relpath(base, adapter.resolve())
+        update_json(adapter / METADATA_FILE, base_nearby=relative, base_identity=identity(str(base)))
 
 
 def update_json(path: Path, **changes: Any) -> None:
     content = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
     if isinstance(content.get("target_modules"), list):
         content["target_modules"].sort()  # peft writes a set, in an order that differs between processes
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    with replacing(path) as temp:
+        temp.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def _save_adapter(model: Any, folder: Path, base: str) -> None:
     model.save_pretrained(folder, save_embedding_layers=getattr(model, "has_own_embeddings", False))
-    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+    (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
     repository, commit = split_revision(pinned(base))
     update_json(folder / ADAPTER_CONFIG, base_model_name_or_path=repository, revision=commit)
 
 
 def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
-    """A name or folder to load `model` from, as often as its roles need. The caller's own object is never changed.
+    """Return a name or folder from which each role can load `model`. The caller's object is never modified.
 
-    Loaded weights that are not those of the model's name are written under `inputs`: an adapter needs a base on disk.
+    A model whose weights differ from its checkpoint is saved under `inputs`, because an adapter needs a base on disk.
     """
     if isinstance(model, str | os.PathLike):
         return resolve(model)
-    adapted = isinstance(model, PeftModel)
-    core: Any = model.get_base_model() if adapted else model  # type: ignore[operator]
+    is_peft = isinstance(model, PeftModel)
+    core: Any = model.get_base_model() if is_peft else model  # type: ignore[operator]
     if not isinstance(core, transformers.PreTrainedModel) or getattr(core, "is_quantized", False):
         raise UserError("a model must be a Hub name, a folder, or an unquantised transformers or peft model.")
     if not (tokenizer or core.name_or_path):
@@ -98,50 +103,50 @@ def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
     adapters = getattr(model, "peft_config", {})
     if adapters and list(adapters) != ["default"]:
         raise UserError("a peft model must have one adapter, named default. Save the one you mean and give its folder.")
-    carried = (adapters["default"].auto_mapping or {}).get("rlhf", {}) if adapters else {}
-    own = load_tokenizer(tokenizer or core.name_or_path)
-    if carried and not tokenizer:
-        own.chat_template = carried["chat_template"]
-    weights = get_base_model_state_dict(model) if adapted else core.state_dict()
-    if _is_as_named(core, weights):
+    embedded = (adapters["default"].auto_mapping or {}).get("rlhf", {}) if adapters else {}
+    own_tokenizer = load_tokenizer(tokenizer or core.name_or_path)
+    if embedded and not tokenizer:
+        own_tokenizer.chat_template = embedded["chat_template"]
+    weights = get_base_model_state_dict(model) if is_peft else core.state_dict()
+    if _matches_checkpoint(core, weights):
         base = resolve(core.name_or_path)
     else:
-        # Where transformers itself loaded an adapter, this writes that adapter.
-        notes = {} if adapted else carried.get("notes", {})
-        base = _kept(lambda folder: core.save_pretrained(folder, state_dict=weights), own, notes, inputs)
-    if not adapted:
+        # If transformers itself loaded an adapter, this saves that adapter.
+        metadata = {} if is_peft else embedded.get("notes", {})
+        base = _save_input(partial(core.save_pretrained, state_dict=weights), own_tokenizer, metadata, inputs)
+    if not is_peft:
         return base
-    return _kept(lambda folder: _save_adapter(model, folder, base), own, carried.get("notes", {}), inputs)
+    return _save_input(partial(_save_adapter, model, base=base), own_tokenizer, embedded.get("notes", {}), inputs)
 
 
-def _is_as_named(core: Any, weights: dict[str, torch.Tensor]) -> bool:
+def _matches_checkpoint(core: Any, weights: dict[str, torch.Tensor]) -> bool:
     if not core.name_or_path or getattr(core, "_hf_peft_config_loaded", False):
         return False
     try:
         with reading_model(core.name_or_path):
-            named = type(core).from_pretrained(core.name_or_path, dtype=core.dtype, **SAFE_LOADING).state_dict()
+            saved = type(core).from_pretrained(core.name_or_path, dtype=core.dtype, **SAFE_LOADING).state_dict()
     except UserError:
         return False
-    return named.keys() == weights.keys() and all(torch.equal(named[key], weights[key].cpu()) for key in named)
+    return saved.keys() == weights.keys() and all(torch.equal(saved[key], weights[key].cpu()) for key in saved)
 
 
-def _kept(save: Any, tokenizer: Any, notes: dict[str, Any], inputs: Path) -> str:
-    """Folders are named by their content, so every rank and every rerun arrives at the same one."""
+def _save_input(save: Any, tokenizer: Any, metadata: dict[str, Any], inputs: Path) -> str:
+    """Save to a folder named by its content's digest, so that every process and every rerun gets the same path."""
     try:
         inputs.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=inputs))
+        temp = Path(tempfile.mkdtemp(dir=inputs))
     except OSError as error:
         raise UserError(f"cannot write to {inputs.parent}: {error.strerror}.") from error
     with quietly():
-        save(draft)
-        tokenizer.save_pretrained(draft)
-    if notes:
-        update_json(draft / NOTES, **notes)
-    folder = inputs / identity(str(draft))
+        save(temp)
+        tokenizer.save_pretrained(temp)
+    if metadata:
+        update_json(temp / METADATA_FILE, **metadata)
+    folder = inputs / identity(str(temp))
     try:
-        draft.rename(folder)
+        temp.rename(folder)
     except OSError:
         if not folder.is_dir():
             raise
-        shutil.rmtree(draft)
+        shutil.rmtree(temp)
     return str(folder.resolve())

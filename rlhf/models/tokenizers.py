@@ -1,4 +1,4 @@
-"""A model's tokenizer, with the chat template that it is trained and saved with."""
+"""Loading a model's tokenizer, with the chat template that it is trained and saved with."""
 
 import copy
 import os
@@ -14,9 +14,9 @@ from rlhf.data.encoding import Encoder
 from rlhf.data.records import Reply
 from rlhf.data.template import ANSWER, REASONING, ChatTemplate, Refused
 from rlhf.errors import UserError
-from rlhf.models.folders import base_of, find_file, located, read_config, read_json, reading_model, resolve
+from rlhf.models.folders import base_of, find_file, pretrained_args, read_config, read_json, reading_model, resolve
 
-# Plain words and the end token that the base model already knows: no new rows to train, so LoRA learns to stop.
+# The default uses only tokens that a base model already knows, so LoRA can learn to stop with no new embeddings.
 TEMPLATE = (
     "{% for message in messages %}"
     "{% if message['role'] == 'assistant' %}{{ 'Assistant: ' + message['content'] + eos_token }}"
@@ -27,15 +27,15 @@ TEMPLATE = (
 
 
 def load_tokenizer(source: Any) -> Any:
-    """A private copy of a tokenizer, or of the one that belongs to a model's name or folder."""
+    """Copy a tokenizer, or load the one that belongs to a model's name or folder."""
     if not isinstance(source, str | os.PathLike):
         return copy.deepcopy(source)
     name = resolve(source)
     if not find_file(name, "tokenizer_config.json"):
         name = base_of(name)
     with reading_model(name):
-        tokenizer = AutoTokenizer.from_pretrained(**located(name), trust_remote_code=False)
-    # Some multimodal checkpoints keep it for their processor alone.
+        tokenizer = AutoTokenizer.from_pretrained(**pretrained_args(name), trust_remote_code=False)
+    # Some multimodal checkpoints store the chat template only for their processor.
     tokenizer.chat_template = tokenizer.chat_template or read_json(name, "chat_template.json").get("chat_template")
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UserError(f"{name} has no tokenizer files; save the model's tokenizer there.")
@@ -43,10 +43,10 @@ def load_tokenizer(source: Any) -> Any:
 
 
 def position_limit(model: str, tokenizer: Any) -> int:
-    """The most tokens that the model can read."""
+    """The model's maximum sequence length."""
     limit = getattr(read_config(model).get_text_config(), "max_position_embeddings", None) or 0
     limit = limit if limit > 0 else 1 << 30
-    # RoBERTa's config counts two reserved positions; an encoder's tokenizer has the true figure.
+    # RoBERTa's config counts two reserved positions, so for an encoder the tokenizer has the true limit.
     return min(limit, tokenizer.model_max_length) if tokenizer.cls_token else limit
 
 
@@ -84,9 +84,9 @@ def load_encoder(
 
 
 def encoder_for(model: str, config: SharedConfig, tokenizer: Any = None, *, writes: bool = True) -> Encoder:
-    """A stage's. One that only reads replies has the template of a reward model."""
-    written: dict[str, Any] = {"options": config.chat_template_kwargs, "date": config.template_date, "writes": writes}
-    encoder = load_encoder(model, config.max_length, config.system, tokenizer, **written)
+    """The encoder for a stage. With `writes=False`, it uses a reward model's scoring template."""
+    options: dict[str, Any] = {"options": config.chat_template_kwargs, "date": config.template_date, "writes": writes}
+    encoder = load_encoder(model, config.max_length, config.system, tokenizer, **options)
     if writes or not encoder.tokenizer.chat_template:
         return encoder
     encoder.tokenizer.chat_template = encoder.template.for_scoring()
@@ -94,7 +94,7 @@ def encoder_for(model: str, config: SharedConfig, tokenizer: Any = None, *, writ
 
 
 def servable(model: str, tokenizer: Any, template: str) -> str:
-    """The template, made to take plain strings if it takes only parts. It must print a question and its answer."""
+    """Adapt a template that accepts only content parts to plain strings, and check that it renders both turns."""
     cause = "it does not print a question and its answer"
     for tokenizer.chat_template in (template, template_edits.with_parts(template)):
         try:

@@ -20,7 +20,7 @@ from rlhf.rollout.policies import PolicySet
 from tests import tiny
 from tests.conftest import FAST
 
-PASSAGE = TokenSequence.of_completion([0, 9, 30], [40, 50, 60, 1])
+SEQUENCE = TokenSequence.of_completion([0, 9, 30], [40, 50, 60, 1])
 REPLIES = ["dog good", "sun rain tea bad", "owl"]
 
 
@@ -34,12 +34,12 @@ def test_an_exported_policy_is_the_trained_one_and_other_loaded_models_are_untou
     kind, adapter, sft, policy, tmp_path
 ):
     loaded = policy(sft(kind).model)
-    before = loaded.log_probs_of([PASSAGE])[0]
+    before = loaded.log_probs_of([SEQUENCE])[0]
     assert export(sft(kind).model, tmp_path / "out", adapter=adapter).largest_difference < 1e-4
     assert (tmp_path / "out" / "adapter_config.json").exists() == adapter
-    exported = tiny.plain_log_probs(tiny.plain_model(tmp_path / "out"), PASSAGE)[0]
+    exported = tiny.plain_log_probs(tiny.plain_model(tmp_path / "out"), SEQUENCE)[0]
     torch.testing.assert_close(exported, before[:, 0], atol=1e-4, rtol=0)
-    assert torch.equal(loaded.log_probs_of([PASSAGE])[0], before)
+    assert torch.equal(loaded.log_probs_of([SEQUENCE])[0], before)
 
 
 def test_the_cards_examples_run_without_this_package_or_peft(run, tmp_path):
@@ -47,12 +47,12 @@ def test_the_cards_examples_run_without_this_package_or_peft(run, tmp_path):
         assert main(["export", str(run / stage), "--output", str(tmp_path / stage)]) == 0
     script = "import os, sys\nsys.modules['rlhf'] = sys.modules['peft'] = None\n"
     script += "".join(f"os.chdir({str(tmp_path / s)!r})\n{card_example(tmp_path / s)}" for s in ("ppo", "reward"))
-    said = subprocess.run(
+    output = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=240
     ).stdout
     here = RewardModel(run / "reward", config=SharedConfig(precision="fp32"))(["Where is my parcel?"], ["On its way."])
-    assert float(said.splitlines()[-1]) == pytest.approx(here[0], abs=1e-4)
-    assert len(said.splitlines()) > 1
+    assert float(output.splitlines()[-1]) == pytest.approx(here[0], abs=1e-4)
+    assert len(output.splitlines()) > 1
 
 
 def test_the_card_and_the_settings_come_from_the_run_and_hold_no_path(run, tmp_path):
@@ -67,8 +67,8 @@ def test_the_card_and_the_settings_come_from_the_run_and_hold_no_path(run, tmp_p
         tiny.user("x"), tokenize=False
     )
     judge = export(run / "reward", tmp_path / "judge").folder
-    found = compare([folder], ["fresh"], judge)
-    assert found.judge["trained_against"] == [f"{tmp_path.name}/out"] and found.unchecked == []
+    comparison = compare([folder], ["fresh"], judge)
+    assert comparison.judge["trained_against"] == [f"{tmp_path.name}/out"] and comparison.unchecked == []
     assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
@@ -89,12 +89,12 @@ def test_a_card_leaves_out_the_stages_of_its_run_that_the_model_did_not_come_fro
 
 
 def test_a_trained_end_token_that_is_not_the_tokenizers_becomes_its_end_token(tmp_path):
-    words = tiny.tokenizer(tiny.CHATML.replace("<end>", "<other>").replace("bos_token", "eos_token"))
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("<end>", "<other>").replace("bos_token", "eos_token"))
 
     def untrained(model):
         model.lm_head.weight[3] = model.lm_head.weight[2]
 
-    start = tiny.save_model(tmp_path / "base", words=words, edit=untrained)
+    start = tiny.save_model(tmp_path / "base", words=tokenizer, edit=untrained)
     tuned = SFTTrainer(start, tiny.questions(40), SFTConfig(**FAST), output=tmp_path / "sft").train()
     exported = transformers.AutoTokenizer.from_pretrained(export(tuned.model, tmp_path / "out").folder)
     assert exported.eos_token == "<other>"
@@ -124,13 +124,15 @@ def test_an_exported_reward_model_gives_the_same_differences_under_plain_transfo
     assert abs(trained.temperature - 1) > 0.01
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    words, batch = transformers.AutoTokenizer.from_pretrained(folder), {"padding": True, "return_tensors": "pt"}
+    tokenizer, batch = transformers.AutoTokenizer.from_pretrained(folder), {"padding": True, "return_tensors": "pt"}
     if kind == "bert" or "chat" in settings:
         inputs = (
-            words(["red"] * 3, REPLIES, **batch) if kind == "bert" else words([f"red{r}" for r in REPLIES], **batch)
+            tokenizer(["red"] * 3, REPLIES, **batch)
+            if kind == "bert"
+            else tokenizer([f"red{r}" for r in REPLIES], **batch)
         )
     else:
-        inputs = words.apply_chat_template(
+        inputs = tokenizer.apply_chat_template(
             [[*tiny.user("red"), {"role": "assistant", "content": r}] for r in REPLIES], **batch
         )
     torch.testing.assert_close(model(**inputs).logits[:, 0].diff(), here.diff(), atol=1e-4, rtol=0)
@@ -151,7 +153,7 @@ def test_mistakes_are_named(run, model, tmp_path):
     for name, output, adapter, message in [
         (run / "ppo", run, False, "in use"),
         (model(), tmp_path, True, "no adapter"),
-        (run / "reward", tmp_path, True, "exported whole"),
+        (run / "reward", tmp_path, True, "exported merged"),
         (run / "ppo", run / "report.html" / "out", False, "cannot write"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -173,23 +175,25 @@ def test_the_cards_example_lets_a_long_reply_end_within_the_models_positions(
     start = tiny.save_model(tmp_path / "base", kind, **positions)
     tuned = SFTTrainer(start, tiny.questions(20), SFTConfig(**FAST), output=tmp_path / "sft").train()
     monkeypatch.chdir(folder := export(tuned.model, tmp_path / "out", adapter=adapter).folder)
-    drawn = []
+    sampled = []
 
-    def ends_at_300(chances, num_samples):
-        drawn.append(40 if len(drawn) < 300 else 1)
-        return torch.tensor([drawn[-1:]])
+    def ends_at_300(probabilities, num_samples):
+        sampled.append(40 if len(sampled) < 300 else 1)
+        return torch.tensor([sampled[-1:]])
 
     monkeypatch.setattr(torch, "multinomial", ends_at_300)
     exec(card_example(folder), {})
-    assert len(drawn) == 301 if positions else 200 < len(drawn) < 256
+    assert len(sampled) == 301 if positions else 200 < len(sampled) < 256
 
 
 @pytest.mark.parametrize("own_tokenizer", [False, True])
 def test_the_bases_sentencepiece_file_is_carried_over_unless_the_tokenizer_is_another(own_tokenizer, tmp_path):
     start = tiny.save_model(tmp_path / "base")
     (tmp_path / "base" / "tokenizer.model").write_bytes(b"pieces")
-    words = tiny.tokenizer(words=["red", "cat"]) if own_tokenizer else None
-    tuned = SFTTrainer(start, tiny.questions(20), SFTConfig(**FAST), output=tmp_path / "sft", tokenizer=words).train()
+    tokenizer = tiny.tokenizer(words=["red", "cat"]) if own_tokenizer else None
+    tuned = SFTTrainer(
+        start, tiny.questions(20), SFTConfig(**FAST), output=tmp_path / "sft", tokenizer=tokenizer
+    ).train()
     copied = [path.read_bytes() for path in export(tuned.model, tmp_path / "out").folder.glob("tokenizer.model")]
     assert copied == ([] if own_tokenizer else [b"pieces"])
 
@@ -203,8 +207,8 @@ def test_an_adapter_that_vllm_refuses_says_so(token_rows, tmp_path, capsys):
     SFTTrainer(start, tiny.questions(20), SFTConfig(**FAST), output=tmp_path / "sft").train()
     assert main(["export", str(tmp_path / "sft"), "--adapter", "--output", str(tmp_path / "out")]) == 0
     assert any("trainable_tokens" in key for key in tiny.weights(tmp_path / "out")) == token_rows
-    for said in (capsys.readouterr().err, (tmp_path / "out" / "README.md").read_text()):
-        assert ("vLLM refuses this adapter" in said) == token_rows
+    for output in (capsys.readouterr().err, (tmp_path / "out" / "README.md").read_text()):
+        assert ("vLLM refuses this adapter" in output) == token_rows
 
 
 @pytest.mark.parametrize("adapter", [False, True])

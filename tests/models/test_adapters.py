@@ -16,7 +16,7 @@ from rlhf.models.classes import FORMAT_2_WEIGHTS
 from tests import families, templates, tiny
 from tests.trainers.ranks import before_step, terminate
 
-PASSAGE = TokenSequence.of_completion([0, 7, 8], list(range(20, 30)))
+SEQUENCE = TokenSequence.of_completion([0, 7, 8], list(range(20, 30)))
 FP32 = SharedConfig(precision="fp32")
 
 
@@ -26,8 +26,8 @@ def tune(model, output, **settings):
 
 
 def assert_same(folder, plain, tolerance=2e-4):
-    ours = tiny.policy(folder).log_probs([PASSAGE])[:, 0]
-    torch.testing.assert_close(ours, tiny.plain_log_probs(plain.eval(), PASSAGE)[0], atol=tolerance, rtol=0)
+    ours = tiny.policy(folder).log_probs([SEQUENCE])[:, 0]
+    torch.testing.assert_close(ours, tiny.plain_log_probs(plain.eval(), SEQUENCE)[0], atol=tolerance, rtol=0)
 
 
 def adapted(model, **settings):
@@ -74,7 +74,7 @@ def test_default_lora_leaves_out_routers_experts_and_towers_and_says_so(name, tm
 
 @pytest.mark.parametrize("lora", [LoRA(), None])
 @pytest.mark.parametrize("name", ["qwen3_moe", "gemma3-hub", "qwen3_5-hub"])
-def test_a_stage_begun_under_settings_format_2_goes_on_with_the_weights_that_it_had(name, lora, tmp_path, monkeypatch):
+def test_a_stage_begun_under_settings_format_2_resumes_with_the_weights_that_it_had(name, lora, tmp_path, monkeypatch):
     base = families.save(name, tmp_path / "base")
     with monkeypatch.context() as patch:
         patch.setattr("rlhf.runs.writer.FORMAT", 2)

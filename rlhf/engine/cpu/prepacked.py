@@ -1,7 +1,7 @@
-"""A CPU's decode step is mostly the fixed cost of its products, so copies of the weights are arranged to need fewer.
+"""Fused and prepacked weights for decoding on a CPU, where a step's time is mostly the fixed overhead of each matmul.
 
-Layers that read the same input become one product, with their adapters' second halves as extra columns; nothing is
-added into a weight, so nothing rounds away. Each copy is reordered once, where a bf16 product would do it every time.
+Layers with the same input become one matmul, with their LoRA B matrices as extra columns. The adapters are not merged,
+so bf16 cannot round them away. Each copy is put in oneDNN's layout once, which a bf16 matmul would do on every call.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,23 +15,23 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.engine.self_check import matches_plain
-from rlhf.models.layers import forwards, is_plain_lora, matrix_of
+from rlhf.models.layers import is_plain_lora, patched_forwards, weight_matrix
 
-FEWEST_STEPS = 8  # that repay making the copies
-MEMORY_SHARE = 0.25
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+MIN_DECODE_STEPS = 8  # with fewer decode steps, making the copies costs more than it saves
+MAX_MEMORY_FRACTION = 0.25
+SAME_INPUT_LAYERS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @contextmanager
 def prepacked(model: nn.Module, dtype: torch.dtype, rows: int, steps: int) -> Iterator[None]:
-    """Within this, a model's linear layers use such copies, if that pays and they fit."""
-    groups = list(_groups(model))
+    """In this context, the model's linear layers use prepacked copies, if that is faster and they fit in memory."""
+    groups = list(_fusable_groups(model))
     weights = [_base(layer).weight for group in groups for layer in group]
     size = sum(weight.numel() for weight in weights) * dtype.itemsize
-    suits = dtype == torch.bfloat16 and all(weight.is_cpu for weight in weights) and steps >= FEWEST_STEPS
-    use = suits and size < MEMORY_SHARE * psutil.virtual_memory().available and _works()
+    worthwhile = dtype == torch.bfloat16 and all(weight.is_cpu for weight in weights) and steps >= MIN_DECODE_STEPS
+    use = worthwhile and size < MAX_MEMORY_FRACTION * psutil.virtual_memory().available and _works()
     joined = [(group, Joined(group, rows)) for group in groups if use]
-    with forwards({layer: partial(each.part, at) for group, each in joined for at, layer in enumerate(group)}):
+    with patched_forwards({layer: partial(fused.part, i) for group, fused in joined for i, layer in enumerate(group)}):
         yield
 
 
@@ -39,57 +39,57 @@ def _base(layer: Any) -> Any:
     return layer.base_layer if is_plain_lora(layer) else layer
 
 
-def _groups(module: nn.Module) -> Iterator[list[nn.Module]]:
+def _fusable_groups(module: nn.Module) -> Iterator[list[nn.Module]]:
     linear = {}
     for name, child in module.named_children():
         if type(_base(child)) in (nn.Linear, Conv1D):
             linear[name] = child
         elif not name.startswith("lora_"):
-            yield from _groups(child)
-    for names in SIBLINGS:
+            yield from _fusable_groups(child)
+    for names in SAME_INPUT_LAYERS:
         if all(name in linear for name in names):
             yield [linear.pop(name) for name in names]
     yield from ([layer] for layer in linear.values())
 
 
 class Joined:
-    """[x, x A'] times [W, B]', for several layers at once. The first to see an input computes every layer's part."""
+    """Several linear layers as one matmul, [x, x A^T] @ [W, B]^T. The first to be called computes all the outputs."""
 
     def __init__(self, layers: Sequence[Any], rows: int) -> None:
         bases = [_base(layer) for layer in layers]
-        weights = [matrix_of(base) for base in bases]
+        weights = [weight_matrix(base) for base in bases]
         self.sizes = [len(weight) for weight in weights]
-        columns, biases, self.down = [_cat(weights, 0).bfloat16()], None, None
-        if downs := [layer.lora_A["default"].weight for layer in layers if is_plain_lora(layer)]:
-            self.down = _product(torch.cat(downs), None, rows)
-            columns.append(torch.block_diag(*map(_up, layers, self.sizes)).bfloat16())
+        columns, biases, self.lora_a = [_cat(weights, 0).bfloat16()], None, None
+        if lora_as := [layer.lora_A["default"].weight for layer in layers if is_plain_lora(layer)]:
+            self.lora_a = _prepacked_linear(torch.cat(lora_as), None, rows)
+            columns.append(torch.block_diag(*map(_scaled_lora_b, layers, self.sizes)).bfloat16())
         if any(base.bias is not None for base in bases):
             pairs = zip(bases, self.sizes, strict=True)
             biases = torch.cat([torch.zeros(size) if base.bias is None else base.bias for base, size in pairs])
-        self.whole = _product(_cat(columns, 1), biases, rows)
-        self.seen: Tensor | None = None
-        self.parts: Sequence[Tensor] = ()
+        self.linear = _prepacked_linear(_cat(columns, 1), biases, rows)
+        self.last_input: Tensor | None = None
+        self.outputs: Sequence[Tensor] = ()
 
-    def part(self, at: int, x: Tensor) -> Tensor:
-        if x is not self.seen:
+    def part(self, i: int, x: Tensor) -> Tensor:
+        if x is not self.last_input:
             row = x.bfloat16()
-            whole = self.whole(torch.cat([row, self.down(row)], -1) if self.down else row)
+            output = self.linear(torch.cat([row, self.lora_a(row)], -1) if self.lora_a else row)
             if len(self.sizes) == 1:
-                return whole
-            self.seen, self.parts = x, whole.split_with_sizes(self.sizes, -1)
-        return self.parts[at]
+                return output
+            self.last_input, self.outputs = x, output.split_with_sizes(self.sizes, -1)
+        return self.outputs[i]
 
 
 def _cat(tensors: list[Tensor], dim: int) -> Tensor:
     return torch.cat(tensors, dim) if tensors[1:] else tensors[0]
 
 
-def _up(layer: Any, size: int) -> Tensor:
+def _scaled_lora_b(layer: Any, size: int) -> Tensor:
     return layer.lora_B["default"].weight * layer.scaling["default"] if is_plain_lora(layer) else torch.zeros(size, 0)
 
 
-def _product(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
-    """Through the operators that torch.compile itself uses for frozen weights."""
+def _prepacked_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    """A linear function with a prepacked weight, using the operators that torch.compile uses for frozen weights."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().bfloat16(), rows)
     bias, linear = None if bias is None else bias.detach().bfloat16(), torch.ops.mkldnn._linear_pointwise.default
     return lambda x: linear(x, packed, bias, "none", [], "")
@@ -101,5 +101,5 @@ def _works() -> bool:
         return False
     layer, x = nn.utils.skip_init(nn.Linear, 24, 40), torch.arange(72.0).view(3, 24).cos()
     layer.weight.data, layer.bias.data = torch.arange(960.0).view(40, 24).sin(), torch.ones(40)
-    otherwise = "Decoding does not prepack its weights"
-    return matches_plain(lambda: [Joined([layer], 3).part(0, x)], [layer(x)], torch.bfloat16, otherwise)
+    fallback = "Decoding does not prepack its weights"
+    return matches_plain(lambda: [Joined([layer], 3).part(0, x)], [layer(x)], torch.bfloat16, fallback)
