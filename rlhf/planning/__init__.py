@@ -1,1 +1,1 @@
-"""What a run will cost, before it is paid for."""
+"""Estimating the memory and the compute that a run needs, without running it."""

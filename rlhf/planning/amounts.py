@@ -1,4 +1,4 @@
-"""How much text a stage's data holds. No tokenizer is needed: a token is taken to be four bytes."""
+"""Estimated token counts of a stage's data. No tokenizer is needed: a token is assumed to be four bytes."""
 
 import math
 from dataclasses import dataclass
@@ -9,19 +9,23 @@ from rlhf.config import StageConfig
 from rlhf.data.read import Data, read_comparisons, read_demonstrations, read_prompts
 from rlhf.data.records import Prompt
 
-BYTES_A_TOKEN, TOKENS_A_TURN = 4, 6
+BYTES_PER_TOKEN, TOKENS_PER_TURN = 4, 6
 
 
 @dataclass(frozen=True)
-class Amount:
-    """In tokens, for each row of the data."""
+class TokenCounts:
+    """Each array has one entry per row of the data."""
 
-    prompts: np.ndarray
-    replies: np.ndarray  # all of the row's together
-    counts: np.ndarray  # of its replies
+    prompts: np.ndarray  # tokens
+    replies: np.ndarray  # tokens, summed over the row's replies
+    counts: np.ndarray  # the number of replies
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.prompts + self.replies
 
 
-def amount_of(stage: str, data: Data, config: StageConfig) -> Amount:
+def count_tokens(stage: str, data: Data, config: StageConfig) -> TokenCounts:
     rows: list[tuple[float, float, int]]
     if stage == "sft":
         rows = []
@@ -34,11 +38,11 @@ def amount_of(stage: str, data: Data, config: StageConfig) -> Amount:
     else:
         rows = [(_tokens(prompt), 0, 0) for prompt in read_prompts(data, chat=config.chat)]
     prompts, replies, counts = np.array(rows, dtype=float).reshape(-1, 3).T
-    kept = (config.max_length / (prompts + replies / counts.clip(min=1))).clip(max=1)  # the share of a long row
-    return Amount(prompts * kept, replies * kept, counts)
+    kept = (config.max_length / (prompts + replies / counts.clip(min=1))).clip(max=1)  # fraction left by truncation
+    return TokenCounts(prompts * kept, replies * kept, counts)
 
 
 def _tokens(text: Prompt) -> float:
     if isinstance(text, str):
-        return len(text.encode(errors="replace")) / BYTES_A_TOKEN + 1
-    return sum(_tokens(message["content"]) + TOKENS_A_TURN for message in text) + TOKENS_A_TURN
+        return len(text.encode(errors="replace")) / BYTES_PER_TOKEN + 1
+    return sum(_tokens(message["content"]) + TOKENS_PER_TURN for message in text) + TOKENS_PER_TURN

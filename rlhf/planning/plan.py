@@ -1,4 +1,4 @@
-"""A recipe's stages on some hardware: what each takes, whether it fits, and what to change if not."""
+"""Planning a recipe on given hardware: what each stage needs, whether it fits, and what to change if it does not."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,13 +14,13 @@ from rlhf.engine.cpu.workers import cpu_workers
 from rlhf.engine.devices import best_dtype
 from rlhf.errors import UserError
 from rlhf.models.folders import resolve
-from rlhf.planning.amounts import Amount, amount_of
-from rlhf.planning.costs import GIB, Hardware, Job, memory_of, work_of
-from rlhf.planning.shapes import Shape
+from rlhf.planning.amounts import TokenCounts, count_tokens
+from rlhf.planning.costs import GIB, Hardware, Job, estimate_compute, estimate_memory
+from rlhf.planning.shapes import ModelShape
 from rlhf.recipe.sections import Recipe
 from rlhf.runs.folder import POLICIES
 
-MOST_GPUS = 1024
+MAX_GPUS = 1024
 
 
 @dataclass(frozen=True)
@@ -29,26 +29,24 @@ class StagePlan:
     tokens: int
     flops: float
     memory: float  # GiB on each device
-    parts: dict[str, float]  # the same by use
+    parts: dict[str, float]  # the same, broken down by use
     fits: bool
     ways_out: list[str]
 
 
 def plan(recipe: Recipe, hardware: Hardware) -> dict[str, StagePlan]:
-    plans = {}
-    for stage, job in zip(recipe.stages, _jobs(recipe), strict=True):
-        parts, (steps, tokens, flops) = memory_of(job, hardware), work_of(job)
-        total = float(sum(parts.values())) / GIB
-        fits = total <= limit_of(hardware)
-        in_gib = {use: size / GIB for use, size in parts.items()}
-        plans[stage] = StagePlan(
-            steps, int(tokens), flops, total, in_gib, fits, [] if fits else _ways_out(job, hardware)
-        )
-    return plans
+    return {stage: _plan_stage(job, hardware) for stage, job in zip(recipe.stages, _jobs(recipe), strict=True)}
 
 
-def hardware_of(gpu_memory: float | None, gpus: int) -> Hardware:
-    """These cards; or with no size given, this machine's own, or else its CPU."""
+def _plan_stage(job: Job, hardware: Hardware) -> StagePlan:
+    steps, tokens, flops = estimate_compute(job)
+    total, parts = estimate_memory(job, hardware)
+    fits = total <= memory_limit(hardware)
+    return StagePlan(steps, int(tokens), flops, total, parts, fits, [] if fits else _suggestions(job, hardware))
+
+
+def detect_hardware(gpu_memory: float | None, gpus: int) -> Hardware:
+    """The given GPUs. If no memory size is given, this machine's GPU, or else its CPU."""
     if gpu_memory:
         return Hardware(gpu_memory, gpus)
     if torch.cuda.is_available():
@@ -59,55 +57,44 @@ def hardware_of(gpu_memory: float | None, gpus: int) -> Hardware:
     return Hardware(dtype=best_dtype(device), workers=cpu_workers(device))
 
 
-def limit_of(hardware: Hardware) -> float:
+def memory_limit(hardware: Hardware) -> float:
     return hardware.gpu_memory or psutil.virtual_memory().total / GIB
 
 
-def _gib(job: Job, hardware: Hardware) -> float:
-    return float(sum(memory_of(job, hardware).values())) / GIB
-
-
 def _jobs(recipe: Recipe) -> Iterator[Job]:
-    """A tuned stage has the shape of the model that it began from; with all its weights tuned, it is another base."""
-    shape_of = cache(lambda name: Shape.of(resolve(name)))
-    made: dict[str, Shape] = {}
-    amounts: dict[str, Amount] = {}
+    """A stage's output has the shape of its initial model. After full fine-tuning it counts as a different base."""
+    shape_of = cache(lambda name: ModelShape.of(resolve(name)))
+    trained: dict[str, ModelShape] = {}
+    amounts: dict[str, TokenCounts] = {}
     for stage, section in recipe.stages.items():
-        config, tuned = section.config, made.get("sft") or shape_of(recipe.model)
-        model = shape_of(section.model) if section.model else tuned
+        config, sft_model = section.config, trained.get("sft") or shape_of(recipe.model)
+        model = shape_of(section.model) if section.model else sft_model
         if section.data:
-            amount = amount_of(section.kind, section.data, config)
+            data = count_tokens(section.kind, section.data, config)
         else:
-            prompts = np.concatenate([each.prompts for name, each in amounts.items() if name in ("sft", "reward")])
-            amount = Amount(prompts, 0 * prompts, 0 * prompts)
-        if not len(amount.prompts):
+            prompts = np.concatenate([amounts[name].prompts for name in ("sft", "reward") if name in amounts])
+            data = TokenCounts(prompts, 0 * prompts, 0 * prompts)
+        if not len(data.prompts):
             raise UserError(f"{stage}.data has no usable row.")
-        amounts[stage] = amount
-        made[stage] = (
-            replace(model, own_lora=model.own_lora or config.lora) if config.lora else replace(model, base=stage)
-        )
+        amounts[stage] = data
+        if config.lora:
+            trained[stage] = replace(model, saved_lora=model.saved_lora or config.lora)
+        else:
+            trained[stage] = replace(model, base=stage)
         if stage not in POLICIES:
-            yield Job(section.kind, config, model, amount)
+            yield Job(section.kind, config, model, data)
             continue
-        rewards = [made[name] if name in recipe.named("reward") else shape_of(name) for name in section.scorers]
-        guide = next((each for each in rewards if each.config.vocab_size == model.config.vocab_size), model)
-        critic = guide if stage == "ppo" and config.critic == "separate" else None
-        mix = amount_of("sft", section.pretrain_data, config) if section.pretrain_data else None
-        yield Job(
-            stage,
-            config,
-            model,
-            amount,
-            shape_of(section.reference) if section.reference else tuned,
-            critic,
-            rewards,
-            mix,
-        )
+        rewards = [trained[name] if name in recipe.named("reward") else shape_of(name) for name in section.scorers]
+        critic_init = next((rm for rm in rewards if rm.config.vocab_size == model.config.vocab_size), model)
+        critic = critic_init if stage == "ppo" and config.critic == "separate" else None
+        pretrain_data = count_tokens("sft", section.pretrain_data, config) if section.pretrain_data else None
+        reference = shape_of(section.reference) if section.reference else sft_model
+        yield Job(stage, config, model, data, reference, critic, rewards, pretrain_data)
 
 
-def _ways_out(job: Job, hardware: Hardware) -> list[str]:
-    """The fewest changes that make a stage fit; the mildest come first."""
-    config, limit = job.config, limit_of(hardware)
+def _suggestions(job: Job, hardware: Hardware) -> list[str]:
+    """The minimal sets of changes that make a stage fit, mildest first."""
+    config, limit = job.config, memory_limit(hardware)
     changes: dict[str, dict] = {
         "micro_batch_tokens: null": {"micro_batch_tokens": None},
         "precision: auto": {"precision": "auto"},
@@ -117,17 +104,18 @@ def _ways_out(job: Job, hardware: Hardware) -> list[str]:
     }
     if job.critic:
         changes["ppo.critic: head"] = {"critic": "head"}
-    ways: list[tuple[tuple[str, ...], float]] = []
-    for chosen in (each for count in range(1, len(changes) + 1) for each in combinations(changes, count)):
+    fitting: list[tuple[tuple[str, ...], float]] = []
+    for chosen in (subset for count in range(1, len(changes) + 1) for subset in combinations(changes, count)):
         settings = {key: value for name in chosen for key, value in changes[name].items()}
         if "quantize" in settings and not (config.lora or "lora" in settings):
             continue
         changed = replace(job, config=replace(config, **settings), critic=None if "critic" in settings else job.critic)
-        if (size := _gib(changed, hardware)) <= limit and not any(set(way) < set(chosen) for way, _ in ways):
-            ways.append((chosen, size))
-    found = [f"set {' and '.join(chosen)} ({size:.1f} GiB)" for chosen, size in ways]
+        size = estimate_memory(changed, hardware).total
+        if size <= limit and not any(set(smaller) < set(chosen) for smaller, _ in fitting):
+            fitting.append((chosen, size))
+    suggestions = [f"set {' and '.join(chosen)} ({size:.1f} GiB)" for chosen, size in fitting]
     if not config.lora and hardware.gpu_memory:
-        counts = (2**n for n in range(1, MOST_GPUS.bit_length()) if 2**n >= hardware.gpus)
-        if gpus := next((n for n in counts if _gib(job, replace(hardware, gpus=n)) <= limit), None):
-            found.append(f"shard over {gpus} such GPUs")
-    return found or ["choose a smaller model, a lower max_length or more memory"]
+        counts = (2**n for n in range(1, MAX_GPUS.bit_length()) if 2**n >= hardware.gpus)
+        if gpus := next((n for n in counts if estimate_memory(job, replace(hardware, gpus=n)).total <= limit), None):
+            suggestions.append(f"shard over {gpus} such GPUs")
+    return suggestions or ["choose a smaller model, a lower max_length or more memory"]

@@ -5,7 +5,7 @@ import transformers
 
 from rlhf.cli import main
 from rlhf.config import LoRA
-from rlhf.planning.shapes import Shape
+from rlhf.planning.shapes import ModelShape
 from tests import tiny
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -50,12 +50,12 @@ def test_a_mistake_exits_2(arguments, capsys):
 @pytest.mark.parametrize("lora", [LoRA(4), LoRA(2, targets=["q_proj", "c_attn"])])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_counted_parameters_are_the_loaded_models(kind, lora, model, policy):
-    shape = Shape.of(model(kind))
-    assert shape.parameters(writes=True) == tiny.plain_model(model(kind)).num_parameters()
-    assert shape.adapter(lora) == sum(each.numel() for each in policy(model(kind), lora=lora).parameters())
+    shape = ModelShape.of(model(kind))
+    assert shape.parameters(lm_head=True) == tiny.plain_model(model(kind)).num_parameters()
+    assert shape.lora_parameters(lora) == sum(each.numel() for each in policy(model(kind), lora=lora).parameters())
 
 
-def test_an_8b_model_is_planned_from_its_config_alone_and_each_way_out_fits(plan, large, capsys):
+def test_an_8b_model_is_planned_from_its_config_alone_and_each_suggestion_fits(plan, large, capsys):
     sft = plan(large, "--gpu-memory", 12)["stages"]["sft"]
     assert sft["parts"]["frozen weights"] == pytest.approx(8.03e9 * 2 / 2**30, rel=0.01) and not sft["fits"]
     assert sft["flops"] == pytest.approx(4 * 7.3e9 * sft["tokens"], rel=0.05)
@@ -63,11 +63,11 @@ def test_an_8b_model_is_planned_from_its_config_alone_and_each_way_out_fits(plan
     small = plan(large, "--gpu-memory", 12, "--activation_checkpointing", "true", "--quantize", "4bit")
     assert all(stage["fits"] for stage in small["stages"].values())
 
-    whole = [large, "--gpu-memory", 80, "--lora", "null"]
-    gpus = int(plan(*whole)["stages"]["ppo"]["ways_out"][-1].split()[2])
-    assert plan(*whole, "--gpus", gpus)["stages"]["ppo"]["fits"]
-    assert not plan(*whole, "--gpus", gpus // 2)["stages"]["ppo"]["fits"]
-    assert main(["plan", *map(str, whole)]) == 0 and "does not fit" in capsys.readouterr().out
+    full_finetuning = [large, "--gpu-memory", 80, "--lora", "null"]
+    gpus = int(plan(*full_finetuning)["stages"]["ppo"]["ways_out"][-1].split()[2])
+    assert plan(*full_finetuning, "--gpus", gpus)["stages"]["ppo"]["fits"]
+    assert not plan(*full_finetuning, "--gpus", gpus // 2)["stages"]["ppo"]["fits"]
+    assert main(["plan", *map(str, full_finetuning)]) == 0 and "does not fit" in capsys.readouterr().out
 
 
 def test_steps_and_tokens_are_near_a_real_runs(plan, run):
