@@ -1,6 +1,6 @@
-# The whole chain on real data, small enough for a CPU. docs/results.md has its figures.
+# SFT, a reward model and PPO on public data, small enough for a CPU. See docs/results.md.
 model: HuggingFaceTB/SmolLM2-135M
-split: {validation: 0.1, test: 0.2} # a large test split, for a narrow interval on few pairs
+split: {validation: 0.1, test: 0.2} # a large test split narrows the confidence intervals
 
 sft:
   data: databricks/databricks-dolly-15k

@@ -1,4 +1,4 @@
-# An assistant from a 1B base model on one GPU: Dolly's answers, then HH's human preferences.
+# Train a 1B base model as an assistant on one GPU: SFT on Dolly, then RLHF on HH's human preferences.
 # These settings are a starting point: this recipe has not been run on a GPU.
 model: meta-llama/Llama-3.2-1B # gated: accept its licence on the Hub and run `hf auth login`
 max_length: 1024

@@ -1,4 +1,4 @@
-# An assistant from an 8B base model on one GPU of 40 GB or more: Dolly's answers, then HH's human preferences.
+# Train an 8B base model as an assistant on one GPU of 40 GB or more: SFT on Dolly, then RLHF on HH's human preferences.
 # These settings are a starting point: this recipe has not been run on a GPU.
 model: meta-llama/Llama-3.1-8B # gated: accept its licence on the Hub and run `hf auth login`
 max_length: 1024

@@ -1,4 +1,4 @@
-# Detoxification: teach GPT-2 to continue sentence openings without abuse, against a reward model trained here.
+# Detoxification: train a reward model, then use PPO to make GPT-2's continuations less toxic.
 # docs/results.md has the commands that sample the continuations and have toxic-bert label them.
 # rlhf run detox --reward.data comparisons.jsonl --ppo.data openings.jsonl
 model: openai-community/gpt2

@@ -1,4 +1,4 @@
-"""Optimise the fine-tuned model on comparisons directly.
+"""Train the SFT model on comparisons with DPO.
 
 accelerate launch recipes/dpo.py MODEL COMPARISONS OUTPUT
 """

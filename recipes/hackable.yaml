@@ -1,5 +1,5 @@
-# A reward that is easy to hack, to watch the guard work: a point for every "and". All else is at its default.
-# Give it a file of openings, one a line: rlhf run hackable --ppo.data openings.txt
+# Shows the guard catching reward hacking. The reward is one point for every "and".
+# Give it a file with one prompt per line: rlhf run hackable --ppo.data openings.txt
 model: distilbert/distilgpt2
 chat: false
 

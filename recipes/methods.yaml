@@ -1,4 +1,4 @@
-# Best-of-n, DPO and PPO on the detoxification task, in one report. The data is that of detox.yaml.
+# Compare best-of-n, DPO and PPO in one report, on the same task and data as detox.yaml.
 # rlhf run methods --reward.data comparisons.jsonl --ppo.data openings.jsonl --compare.judge JUDGE
 model: openai-community/gpt2
 chat: false
@@ -7,7 +7,7 @@ reward:
   batch_size: 8
   learning_rate: 1e-3
 
-dpo: # on the reward stage's comparisons
+dpo: # uses the reward stage's comparisons
   epochs: 0.5
   batch_size: 8
   max_new_tokens: 20

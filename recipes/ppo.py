@@ -1,4 +1,4 @@
-"""Optimise the fine-tuned model against a reward model, with a small reward of our own beside it.
+"""Train the SFT model with PPO, against a reward model plus a custom reward function.
 
 accelerate launch recipes/ppo.py MODEL REWARD_MODEL PROMPTS OUTPUT ITERATIONS
 """

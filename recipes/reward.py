@@ -1,4 +1,4 @@
-"""Train a reward model on comparisons, starting from the fine-tuned model.
+"""Train a reward model on comparisons, starting from the SFT model.
 
 accelerate launch recipes/reward.py MODEL COMPARISONS OUTPUT
 """

@@ -1,5 +1,5 @@
 # The classic task: continue the openings of film reviews so that a sentiment classifier calls them positive.
-# Give it a file of openings, one a line: rlhf run sentiment --ppo.data openings.txt
+# Give it a file with one prompt per line: rlhf run sentiment --ppo.data openings.txt
 model: distilbert/distilgpt2
 chat: false
 
