@@ -1,4 +1,4 @@
-"""Atomic file writes: however the process stops, a file has either its old content or all of its new content."""
+"""Atomic file generates: however the process stops, a file has either its old content or all of its new content."""
 
 import os
 import shutil
@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def draft_of(path: Path, tag: str = "") -> Path:
+def temp_path(path: Path, tag: str = "") -> Path:
     return path.with_name(f".{path.name[:100]}{tag}.partial")
 
 
-def own_tag(path: Path) -> str:
+def process_tag(path: Path) -> str:
     """A per-process tag for a writer that holds no lock. Also removes temporary files left by dead processes."""
     import psutil
 
     for temp in path.parent.glob(".*.partial"):
         pid = temp.suffixes[-2][1:] if len(temp.suffixes) > 1 else ""
-        if pid.isdecimal() and len(pid) < 10 and temp == draft_of(path, f".{pid}") and not psutil.pid_exists(int(pid)):
+        if pid.isdecimal() and len(pid) < 10 and temp == temp_path(path, f".{pid}") and not psutil.pid_exists(int(pid)):
             temp.unlink(missing_ok=True)
     return f".{os.getpid()}"
 
@@ -35,7 +35,7 @@ def replacing(path: Path, tag: str = "") -> Iterator[Path]:
 
     Its name is fixed, so a file left by a killed process is reused. A writer that holds no lock passes a unique `tag`.
     """
-    temp = draft_of(path, tag)
+    temp = temp_path(path, tag)
     try:
         temp.write_bytes(b"")
         if path.exists():

@@ -8,13 +8,13 @@ from typing import Any
 
 import rlhf
 from rlhf.data import read as readers
-from rlhf.data.splits import Keys, Seen, past_common_openings
+from rlhf.data.splits import PrefixKeys, SeenPrompts, conversation_keys_from
 from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.evaluation.methods import Methods
 from rlhf.models.folders import base_of, identity, resolve
 from rlhf.models.lineage import seen_by
-from rlhf.models.saving import point_at_base
+from rlhf.models.saving import record_base_path
 from rlhf.models.tokenizers import encoder_for
 from rlhf.recipe.sections import OWN_REWARD, RUN_WIDE, Recipe, Section
 from rlhf.report.page import write_report
@@ -38,7 +38,7 @@ def run_recipe(
     `redo_from` first archives that stage and the later ones. So does `extend`, whose stage resumes from its end.
     """
     dist, stages = DistributedContext(), recipe.named(only) if only else list(recipe.stages)
-    redone, archive = redo_from or extend, Archive(recipe.output, base_of, point_at_base)
+    redone, archive = redo_from or extend, Archive(recipe.output, base_of, record_base_path)
     command = redone and f"{'--from' if redo_from else '--extend'} {redone}"
     if redone and redone not in stages:
         raise UserError(f"{command} names a stage that this command does not run: {', '.join(stages)}.")
@@ -100,10 +100,10 @@ def _conclude(recipe: Recipe, methods: Methods | None) -> None:
 
 
 def _checked_trainers(recipe: Recipe, stages: Sequence[str], stored: dict[str, Any]) -> dict[str, Trainer]:
-    evaluated: dict[Keys, int] = {}  # the prompts of every stage's eval_data, and their conversations
+    evaluated: dict[PrefixKeys, int] = {}  # the prompts of every stage's eval_data, and their conversations
     for section in filter(lambda section: section.eval_data, recipe.stages.values()):
         keys = list(map(row_keys, _rows(section, section.eval_data)))
-        evaluated.update(zip(keys, past_common_openings(keys), strict=True))
+        evaluated.update(zip(keys, conversation_keys_from(keys), strict=True))
     trainers: dict[str, Trainer] = {}
     for stage in stages:
         for needed in recipe.needs(stage):
@@ -137,14 +137,14 @@ def _trainer(recipe: Recipe, stage: str, context: RunContext) -> Trainer:
     return trainer_class(start, section.data or _earlier_prompts(recipe), section.config, **arguments)
 
 
-def _seen_before(recipe: Recipe, stage: str, trainers: dict[str, Trainer]) -> Seen:
+def _seen_before(recipe: Recipe, stage: str, trainers: dict[str, Trainer]) -> SeenPrompts:
     """What the models that this stage loads were trained on, or will be by this command."""
     section, own = recipe.stages[stage], recipe.needs(stage)
     named = [section.model or recipe.model, section.reference, *(name for name in section.scorers if name not in own)]
     seen = seen_by(*(resolve(name) for name in named if name))
     for name in own:
         if name in trainers:
-            seen |= Seen(frozenset(trainers[name].trained_on().tolist())) | _seen_before(recipe, name, trainers)
+            seen |= SeenPrompts(frozenset(trainers[name].trained_on().tolist())) | _seen_before(recipe, name, trainers)
         else:
             seen |= seen_by(resolve(recipe.output / name))
     return seen

@@ -7,9 +7,9 @@ from typing import Any
 
 from rlhf.data import read as readers
 from rlhf.data.encoding import Encoder, TokenSequence
-from rlhf.data.parsing import text_after
+from rlhf.data.parsing import decode_after
 from rlhf.data.records import Comparison, Demonstration, replies_of
-from rlhf.data.scoring import check_scorable, data_sequences
+from rlhf.data.scoring import check_scorable, stored_scoring_sequences
 from rlhf.data.tally import Tally
 from rlhf.models.folders import resolve
 from rlhf.models.tokenizers import encoder_for
@@ -30,11 +30,11 @@ class ShownRow:
 def preview(recipe: Recipe, stage: str, count: int) -> tuple[list[ShownRow], Tally]:
     """Some of the stage's first rows: one of each kind of conversation, and then the others in order."""
     section, tally = recipe.stages[stage], Tally()
-    writes = section.kind != "reward"
+    generates = section.kind != "reward"
     # SFT's model has the recipe's tokenizer, with the same settings written into its template.
-    encoder = encoder_for(resolve(section.model or recipe.model), section.config, writes=writes)
+    encoder = encoder_for(resolve(section.model or recipe.model), section.config, generates=generates)
     earlier = [recipe.stages[name].data for name in ("sft", "reward") if name in recipe.stages]
-    check = encoder.template.check if writes else lambda conversation: check_scorable(encoder, conversation)
+    check = encoder.template.check if generates else lambda conversation: check_scorable(encoder, conversation)
     read = getattr(readers, STAGES[section.kind].reader)
     rows = list(islice(read(section.data or earlier[0], tally, chat=section.config.chat, check=check), ROWS_READ))
     firsts = {_kind_of(row): at for at, row in reversed(list(enumerate(rows)))}
@@ -54,7 +54,9 @@ def _shown(encoder: Encoder, section: Section, row: Any) -> ShownRow:
         sequences, shortened = encoder.demonstration(row)
         titles = [f"sequence {n} of {len(sequences)}" * (len(sequences) > 1) for n in range(1, len(sequences) + 1)]
     elif isinstance(row, Comparison):
-        sequences, shortened = (data_sequences if scores else Encoder.alternatives)(encoder, row.prompt, row.replies)
+        sequences, shortened = (stored_scoring_sequences if scores else Encoder.alternatives)(
+            encoder, row.prompt, row.replies
+        )
         titles = [f"rank {rank}" for rank in row.ranks]
     else:
         ids, shortened = encoder.fit_prompt(row.prompt, section.config.reply_limit)
@@ -70,4 +72,4 @@ def _spans(encoder: Encoder, sequence: TokenSequence, scores: bool) -> Iterator[
     ids, marked = sequence.ids.tolist(), set((sequence.output_positions + (not scores)).tolist())
     for has_loss, group in groupby(range(len(ids)), marked.__contains__):
         places = list(group)
-        yield text_after(encoder.tokenizer, ids[: places[0]], ids[places[0] : places[-1] + 1]), has_loss
+        yield decode_after(encoder.tokenizer, ids[: places[0]], ids[places[0] : places[-1] + 1]), has_loss

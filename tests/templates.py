@@ -9,7 +9,7 @@ import trl
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from rlhf.data.encoding import Encoder
-from rlhf.models.tokenizers import servable
+from rlhf.models.tokenizers import with_string_content
 from tests import tiny
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
@@ -45,7 +45,7 @@ def tokenizer(name):
 
 def encoder(name):
     words = tokenizer(name)
-    words.chat_template = servable(name, words, words.chat_template)
+    words.chat_template = with_string_content(name, words, words.chat_template)
     return Encoder(words, 1 << 14)
 
 

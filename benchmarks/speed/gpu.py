@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from benchmarks.speed.measure import measure
 from benchmarks.speed.work import Work
-from rlhf.models.folders import quietly
+from rlhf.models.folders import silence_libraries
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
@@ -41,7 +41,7 @@ def save_model(shape, folder, mean_length, device):
     hidden = model.model(torch.randint(3, shape["vocab_size"], (2, 400), device=device)).last_hidden_state[:, 256:]
     log_probs = model.lm_head(hidden).float().log_softmax(-1)[..., END]
     model.lm_head.weight[END, 0] += (-math.log(mean_length) - log_probs.exp().mean().log()) / hidden[..., 0].mean()
-    with quietly():
+    with silence_libraries():
         model.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{n}" if n != END else "<end>": n for n in range(shape["vocab_size"])}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

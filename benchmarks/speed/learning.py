@@ -86,7 +86,7 @@ class Curve:
 def ours(task, folder):
     curve, trainer = Curve(task, folder), _trainer(task, folder / "run", seed=task.seed, **task.settings)
     episodes = trainer.config.prompts_per_iteration * trainer.config.samples_per_prompt
-    assert trainer.roles and all(term.model.classifier for term in trainer.terms)  # loaded before the clock starts
+    assert trainer.models and all(term.model.classifier for term in trainer.terms)  # loaded before the clock starts
     curve.start()
     while trainer.update(trainer.rollout()) and curve.goes_on(episodes, trainer.save):
         pass

@@ -20,7 +20,7 @@ def _shared(work):
 
 
 def _rounds(work, folder):
-    rows = StageFolder(folder / "run").rows("metrics.jsonl")
+    rows = StageFolder(folder / "run").rows("metrics")
     return [np.reshape([row[key] for row in rows], (-1, work.steps)).sum(1).tolist() for key in ("seconds", "tokens")]
 
 

@@ -13,11 +13,11 @@ from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
 from rlhf.data.splits import split_key
 from rlhf.data.write import to_json
 from rlhf.engine.packing import pack
-from rlhf.models.folders import quietly
-from rlhf.models.quantized import import_safely
+from rlhf.models.folders import silence_libraries
+from rlhf.models.quantized import import_bnb_safely
 from rlhf.models.tokenizers import load_encoder
 
-import_safely()  # before peft does, on either side
+import_bnb_safely()  # before peft does, on either side
 RANK, RATE = 16, 1e-5
 LORA = {"r": RANK, "lora_alpha": 2 * RANK, "target_modules": "all-linear"}
 
@@ -113,7 +113,7 @@ def with_data(work, path):
 def save_reward_model(model, folder):
     """A new adapter and head on the policy's base, as `rlhf reward` leaves one."""
     torch.manual_seed(0)
-    with quietly():
+    with silence_libraries():
         classifier = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1, dtype=torch.bfloat16)
         get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", **LORA)).save_pretrained(folder)
     tokenizer_of(model).save_pretrained(folder)

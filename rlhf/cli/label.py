@@ -10,7 +10,7 @@ from rlhf.data.read import read_candidates
 from rlhf.data.records import Candidates
 from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
-from rlhf.data.write import check_not_read
+from rlhf.data.write import check_not_an_input
 from rlhf.errors import UserError
 from rlhf.labeling.pairs import MAX_PAIRS, NO_PAIRS, count_pairs, groups_of, make_pairs
 from rlhf.labeling.queue import LabelConfig, LabelQueue
@@ -36,7 +36,7 @@ def main(name: str, arguments: list[str]) -> None:
     config = settings_from(options, LabelConfig)
     source = DataSource(options.file, **{setting: options[setting] for setting in READING})
     output = Path(options.output).expanduser()
-    check_not_read(output, source)
+    check_not_an_input(output, source)
 
     groups = _read_groups(source, config)
     with open_store(output) as store, listen(options.port) as listener:

@@ -13,7 +13,7 @@ from rlhf.cli import COMMANDS
 from rlhf.config import Precision
 from rlhf.data.io.text_or_file import text_or_file
 from rlhf.data.source import DataSource
-from rlhf.data.write import check_not_read, check_writable
+from rlhf.data.write import check_not_an_input, check_writable
 from rlhf.errors import UserError
 from rlhf.rewards.config import Reward, ScoreConfig, spelled_out
 from rlhf.rollout.config import ReplyConfig
@@ -101,6 +101,6 @@ def rewards_from(options: Any) -> list[Reward]:
 def output_from(options: Any, source: DataSource) -> Path:
     """`--output`, checked before any work is done."""
     output = Path(options.output).expanduser()
-    check_not_read(output, source)
+    check_not_an_input(output, source)
     check_writable(output, options.overwrite)
     return output

@@ -8,7 +8,7 @@ from rlhf.cli.parser import SCORER_HELP, add_precision, add_settings, command_pa
 from rlhf.config import SharedConfig
 from rlhf.console import say, show
 from rlhf.data.messages import excerpt
-from rlhf.data.read import holds_votes, read_replies
+from rlhf.data.read import has_preferences, read_replies
 from rlhf.data.source import DataSource
 from rlhf.data.tally import Tally
 from rlhf.data.write import to_json, write_jsonl
@@ -42,7 +42,7 @@ def main(name: str, arguments: list[str]) -> None:
         raise UserError(f"--tie must be at least 0, not {options.tie}.")
     if not output and (options.tie or options.skip_ties or options.overwrite):
         raise UserError("--tie, --skip-ties and --overwrite are options of --output.")
-    measuring = holds_votes(source) and not (options.scores_only or output)
+    measuring = has_preferences(source) and not (options.scores_only or output)
 
     from rlhf.evaluation import scoring
     from rlhf.rewards.sources import open_judge

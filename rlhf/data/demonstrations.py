@@ -7,12 +7,12 @@ from rlhf.data import names
 from rlhf.data.columns import PromptColumns, no_column, reply_column
 from rlhf.data.feedback import Feedback
 from rlhf.data.messages import (
-    as_context,
     check_prompt,
     conversation,
     is_conversation,
     is_cut_off,
     join_turns,
+    mask_assistant_turns,
     reply_of,
     split_reply,
 )
@@ -77,7 +77,9 @@ class DemonstrationReader:
     def _context(self, row: Row) -> Prompt:
         """The prompt of a prompt-completion row. Its assistant turns get no loss, except in Alpaca's `history`."""
         prompt = self.columns.read(row)
-        return prompt if isinstance(prompt, str) or len(prompt) < 2 or row.has("history") else as_context(prompt)
+        return (
+            prompt if isinstance(prompt, str) or len(prompt) < 2 or row.has("history") else mask_assistant_turns(prompt)
+        )
 
     def _is_plain_text(self, column: str | None) -> bool:
         """A reply column alone is not enough: the prompts may be in a column whose name is not recognised."""

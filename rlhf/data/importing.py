@@ -9,7 +9,7 @@ from rlhf.data.records import Comparison
 from rlhf.data.rows import Data
 from rlhf.data.source import has_file_type
 from rlhf.data.tally import Tally
-from rlhf.data.write import check_not_read, to_json, to_pairs, write_jsonl
+from rlhf.data.write import check_not_an_input, to_json, to_pairs, write_jsonl
 from rlhf.errors import UserError
 
 
@@ -47,6 +47,6 @@ def import_comparisons(
 
 
 def _check_output(data: Data, output: str) -> None:
-    check_not_read(output, data)
+    check_not_an_input(output, data)
     if has_file_type(output) and not output.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         raise UserError(f"{output}: the output is JSON Lines. End its name with .jsonl or .jsonl.gz.")

@@ -41,11 +41,11 @@ def answered(prompt: list[Message], reply: str | Reply) -> list[Message]:
     return [*prompt, (Reply(reply) if isinstance(reply, str) else reply).message]
 
 
-def shown_turn(message: Message) -> str:
+def turn_text(message: Message) -> str:
     return Reply.of(message).shown
 
 
-def as_context(prompt: Prompt) -> Prompt:
+def mask_assistant_turns(prompt: Prompt) -> Prompt:
     """The same prompt with weight 0 on its assistant turns, so that they get no loss."""
     if isinstance(prompt, str):
         return prompt

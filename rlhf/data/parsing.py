@@ -16,7 +16,7 @@ from rlhf.data.template import ANSWER, END_THINK, ESCAPE, HELLO, REASONING, THIN
 from rlhf.data.tools import tool_calls_of
 
 
-def text_after(tokenizer: Any, before: list[int], tokens: list[int]) -> str:
+def decode_after(tokenizer: Any, before: list[int], tokens: list[int]) -> str:
     """Decode `tokens` in the context of those `before` them, because some tokenizers drop a text's leading space."""
     start, whole = (
         tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (before[-4:], before[-4:] + tokens)
@@ -45,10 +45,10 @@ class ReplyParser:
     def parse(self, prompt: Prompt, prompt_ids: list[int], tokens: list[int], stop: int | None = None) -> Reply:
         """`tokens` excludes the `stop` token. `stop` is None if the reply was cut off at the token limit."""
         if isinstance(prompt, str):
-            return Reply(text_after(self.tokenizer, prompt_ids, tokens))
+            return Reply(decode_after(self.tokenizer, prompt_ids, tokens))
         text, before = "", prompt_ids[-4:]
         for control, group in groupby(tokens, self.control_ids.__contains__):
-            piece = text_after(self.tokenizer, before, run := list(group))
+            piece = decode_after(self.tokenizer, before, run := list(group))
             text, before = text + (piece if control else escaped(piece, self.control_names)), before[-4:] + run
         text = text.removesuffix(self.template.answer_affixes[1])
         prompt_text = self.template.render_prompt(prompt) if self.response_template or self._reasoning_tags else ""

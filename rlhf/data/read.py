@@ -26,7 +26,7 @@ from rlhf.errors import UserError
 
 __all__ = [
     "Data",
-    "holds_votes",
+    "has_preferences",
     "prompt_columns",
     "read_candidates",
     "read_comparisons",
@@ -133,7 +133,7 @@ def read_candidates(data: Data, tally: Tally | None = None) -> Iterator[Candidat
     return _read(data, tally, read, _is_list_of(data, Candidates))
 
 
-def holds_votes(source: DataSource) -> bool:
+def has_preferences(source: DataSource) -> bool:
     """Whether this is preference data, rather than SFT data or unlabelled replies."""
     return _holds_votes(_sample(source), source)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from rlhf.data.encoding import Encoder, TokenSequence, drop_oldest_turns
-from rlhf.data.messages import answered, shown_turn
+from rlhf.data.messages import answered, turn_text
 from rlhf.data.records import Message, Prompt, Reply
 from rlhf.data.row import Malformed, Unusable
 from rlhf.errors import UserError
@@ -22,7 +22,9 @@ def check_scorable(encoder: Encoder, conversation: list[Message]) -> None:
             encoder.template.check(conversation)
 
 
-def data_sequences(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]) -> tuple[list[TokenSequence], bool]:
+def stored_scoring_sequences(
+    encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]
+) -> tuple[list[TokenSequence], bool]:
     """`scoring_sequences` for replies from a file, whose reasoning or calls may be written as tags in their text."""
     if not isinstance(prompt, str):
         replies = [encoder.parser.parse_tags(reply) for reply in replies]
@@ -55,7 +57,7 @@ def scoring_sequences(encoder: Encoder, prompt: Prompt, replies: Sequence[Reply]
         if not fits(_tail(prompt, 0), NO_REPLY, encoder.max_length * 3 // 4):
             # Its system prompt, tools or calls leave too little room.
             last_user = max((i for i, turn in enumerate(prompt) if turn["role"] == "user"), default=0)
-            prompt = [{"role": "user", "content": "\n\n".join(map(shown_turn, prompt[last_user:]))}]
+            prompt = [{"role": "user", "content": "\n\n".join(map(turn_text, prompt[last_user:]))}]
     overhead = len(_sequence(encoder, _tail(prompt, 0), NO_REPLY).ids)
     if overhead >= encoder.max_length:
         raise UserError(f"the chat template and system prompt alone take {overhead} tokens; raise max_length.")
@@ -94,7 +96,7 @@ def _flattened(prompt: list[Message]) -> list[Message]:
     for message in prompt:
         if (role := "assistant" if message["role"] == "assistant" else "user") != turns[-1]["role"]:
             turns.append({"role": role, "content": ""})
-        turns[-1]["content"] = f"{turns[-1]['content']}\n\n{shown_turn(message)}".removeprefix("\n\n")
+        turns[-1]["content"] = f"{turns[-1]['content']}\n\n{turn_text(message)}".removeprefix("\n\n")
     return turns
 
 
@@ -106,7 +108,7 @@ def _sequence(encoder: Encoder, prompt: Prompt, reply: Reply) -> TokenSequence:
         encoded = {"input_ids": encoder.tokens(encoder.template.render(answered(encoder.parse_tags(prompt), reply)))}
     else:
         # BERT-style models take the two sides as a pair. Lists, because a lone empty reply would mean "no pair".
-        turns = [f"{turn['role']}: " * (len(prompt) > 1) + shown_turn(turn) for turn in prompt]
+        turns = [f"{turn['role']}: " * (len(prompt) > 1) + turn_text(turn) for turn in prompt]
         encoded = {name: rows[0] for name, rows in tokenizer(["\n".join(turns)], [reply.shown], **as_text).items()}
     ids = np.array(encoded["input_ids"] or [tokenizer.eos_token_id], dtype=np.int32)
     segments = np.array(encoded["token_type_ids"], dtype=np.int8) if "token_type_ids" in encoded else None

@@ -23,7 +23,7 @@ class Splits[T]:
         return self.test or self.validation
 
 
-class Keys(tuple[int, ...]):
+class PrefixKeys(tuple[int, ...]):
     """The result of `prefix_keys`: a hash for each prefix of a conversation's user turns."""
 
     __slots__ = ()
@@ -35,20 +35,20 @@ COMMON_COUNT, COMMON_FRACTION, MIN_COUNT = 10, 0.02, 3
 
 
 @dataclass(frozen=True)
-class Seen:
+class SeenPrompts:
     """Hashes of the prompts that a model was trained on."""
 
     prefixes: frozenset[int] = frozenset()  # all the `prefix_keys` of every prompt
     openings: frozenset[int] = frozenset()  # first-turn hashes, from stages that recorded only those
 
-    def __or__(self, other: "Seen") -> "Seen":
-        return Seen(self.prefixes | other.prefixes, self.openings | other.openings)
+    def __or__(self, other: "SeenPrompts") -> "SeenPrompts":
+        return SeenPrompts(self.prefixes | other.prefixes, self.openings | other.openings)
 
-    def has(self, keys: Keys, conversation: int) -> bool:
+    def has(self, keys: PrefixKeys, conversation: int) -> bool:
         return conversation in self.prefixes or keys[0] in self.openings
 
 
-def prefix_keys(prompt: Prompt) -> Keys:
+def prefix_keys(prompt: Prompt) -> PrefixKeys:
     """64-bit hashes of the first user turn, the first two, and so on, ignoring case, spacing and Unicode form."""
     turns = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt if turn["role"] == "user"]
     hasher, keys = hashlib.blake2b(digest_size=8), []
@@ -56,7 +56,7 @@ def prefix_keys(prompt: Prompt) -> Keys:
         hasher.update(" ".join(unicodedata.normalize("NFKC", turn).casefold().split()).encode())
         keys.append(int.from_bytes(hasher.digest()))
         hasher.update(b"\n")
-    return Keys(keys)
+    return PrefixKeys(keys)
 
 
 def split_key(prompt: Prompt) -> int:
@@ -65,10 +65,10 @@ def split_key(prompt: Prompt) -> int:
 
 
 def conversation_keys(prompts: Iterable[Prompt]) -> list[int]:
-    return past_common_openings(list(map(prefix_keys, prompts)))
+    return conversation_keys_from(list(map(prefix_keys, prompts)))
 
 
-def past_common_openings(rows: Sequence[Keys]) -> list[int]:
+def conversation_keys_from(rows: Sequence[PrefixKeys]) -> list[int]:
     """For each row, a key that is the same for all rows from one conversation.
 
     It is the hash of the first user turn. A common prefix such as "Hi" identifies nothing, so the next turn is added.

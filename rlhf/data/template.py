@@ -22,7 +22,7 @@ CALL = {"id": "call00001", "type": "function", "function": {"name": "placeholder
 RESULT: Message = {"role": "tool", "name": "placeholder0tool", "tool_call_id": "call00001", "content": ANSWER}
 
 
-class Refused(UserError):
+class TemplateRejected(UserError):
     """The template raised an error."""
 
 
@@ -42,7 +42,7 @@ class ChatTemplate:
     @cached_property
     def original(self) -> str:
         """The model's template without the edits from `template_edits`."""
-        return template_edits.split(template_edits.for_writing(self.tokenizer.chat_template or ""))[1]
+        return template_edits.split(template_edits.for_generation(self.tokenizer.chat_template or ""))[1]
 
     @cached_property
     def control_tokens(self) -> list[str]:
@@ -72,7 +72,7 @@ class ChatTemplate:
                 return self.tokenizer.apply_chat_template(plain, **options)
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages[:8]) + ", ..." * (len(messages) > 8)
-            raise Refused(f"the model's chat template refuses this conversation ({roles}): {error}") from error
+            raise TemplateRejected(f"the model's chat template refuses this conversation ({roles}): {error}") from error
 
     def turn(self, prompt: list[Message], reply: Reply) -> Turn:
         """Render a prompt exactly as it is rendered for generation, and the reply as the completion that follows it."""
@@ -173,7 +173,7 @@ class ChatTemplate:
         """Whether calls and results are rendered. TRL's `supports_tool_calling` omits the id that Mistral needs."""
         try:
             text = self.render_prompt([*HELLO, Reply("", tool_calls=(CALL,)).message, RESULT])
-        except Refused:
+        except TemplateRejected:
             return False
         return ARGUMENT in text and ANSWER in text
 
@@ -212,7 +212,7 @@ class ChatTemplate:
             text = self.render_prompt(marked[:-1] if answered else marked)
             if answered:
                 self.render(marked)
-        except Refused as error:
+        except TemplateRejected as error:
             return Malformed(str(error).rstrip("."))
         for message in marked:
             if message["role"] != "assistant" and message["content"] not in text:

@@ -65,7 +65,7 @@ def has_options(template: str) -> bool:
     return any(re.match(_pattern(OPTION), added) for added in split(template)[0])
 
 
-def with_end_token(template: str, token: str) -> str:
+def with_eos_token(template: str, token: str) -> str:
     return _with(template, END_TOKEN, repr(token))
 
 
@@ -94,7 +94,7 @@ def for_scoring(template: str, lead: str, calls: tuple[str, str] | None) -> str:
     The last token therefore always belongs to the reply. `lead` is the text that the template puts before an answer.
     `calls` is the text before and after the tool calls in a reply to "Hello", or None if it cannot render any.
     """
-    body = template.removesuffix("\n")  # Jinja drops a final newline; a comment below records it for `for_writing`
+    body = template.removesuffix("\n")  # Jinja drops a final newline; a comment below records it for `for_generation`
     if calls:
         alone = (
             "[{'role': 'user', 'content': 'Hello'}, dict(role='assistant', content='', tool_calls=reply.tool_calls)]"
@@ -110,7 +110,7 @@ def for_scoring(template: str, lead: str, calls: tuple[str, str] | None) -> str:
     )
 
 
-def for_writing(template: str) -> str:
+def for_generation(template: str) -> str:
     """The inverse of `for_scoring`."""
     if not template.startswith(FOR_SCORING):
         return template

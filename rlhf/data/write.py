@@ -9,7 +9,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from rlhf.atomic import own_tag, replacing
+from rlhf.atomic import process_tag, replacing
 from rlhf.data.messages import answered
 from rlhf.data.records import Candidates, Comparison, Demonstration, Prompt, PromptRow, Reply
 from rlhf.data.rows import Data, as_source
@@ -71,7 +71,7 @@ def write_jsonl(path: str | os.PathLike[str], rows: Iterable[dict[str, Any]], *,
     target = Path(os.path.realpath(path))  # write through a link, rather than replace it
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target, own_tag(target)) as draft:
+        with replacing(target, process_tag(target)) as draft:
             count = _write(draft, rows, compress=os.fspath(path).lower().endswith(".gz"))
             check_writable(target, overwrite)
     except OSError as error:
@@ -79,7 +79,7 @@ def write_jsonl(path: str | os.PathLike[str], rows: Iterable[dict[str, Any]], *,
     return count
 
 
-def check_not_read(output: str | os.PathLike[str], data: Data) -> None:
+def check_not_an_input(output: str | os.PathLike[str], data: Data) -> None:
     source = as_source(data)
     for path in map(os.path.expanduser, [*listed(source.path), *listed(source.join), *listed(source.labeling_config)]):
         if os.path.exists(path) and os.path.exists(output) and os.path.samefile(path, output):

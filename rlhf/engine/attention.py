@@ -75,7 +75,7 @@ def attention_weights(scores: Tensor, bias: Tensor, options: AttentionOptions, s
 AttentionInterface.register(NAME, _attention)
 
 
-def bias_of(visible: Tensor, dtype: torch.dtype) -> Tensor:
+def mask_to_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
@@ -83,8 +83,8 @@ class TreeAttention:
     """Attention over a packed row, in which each token attends to itself and its ancestors in the prefix tree."""
 
     def __init__(self, row: PackedRow, device: torch.device) -> None:
-        self.products = device.type == "cpu"  # there, explicit matmuls beat SDPA, by 3x in the backward pass
-        self.block_size = CPU_BLOCK if self.products else GPU_BLOCK
+        self.use_bmm = device.type == "cpu"  # there, explicit matmuls beat SDPA, by 3x in the backward pass
+        self.block_size = CPU_BLOCK if self.use_bmm else GPU_BLOCK
         starts = range(0, len(row.ids), self.block_size)
         keys = [np.flatnonzero(row.subtree_end[: start + self.block_size] > start) for start in starts]
         self.keys_per_block = [len(indices) for indices in keys]
@@ -94,7 +94,7 @@ class TreeAttention:
         self._biases: dict[tuple[int | None, int], list[Tensor]] = {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        attend = _unfused_attention if not options.is_plain else _bmm_attention if self.products else _sdpa_attention
+        attend = _unfused_attention if not options.is_plain else _bmm_attention if self.use_bmm else _sdpa_attention
         repeats = len(query) // len(key) if attend is _bmm_attention else 1
         if (options.window, repeats) not in self._biases:
             self._biases[options.window, repeats] = self._block_biases(options.window, query.dtype, repeats)
@@ -111,7 +111,7 @@ class TreeAttention:
             visible = (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[keys])
             if window:
                 visible &= self.positions[queries, None] - self.positions[keys] < window
-            biases.append(bias_of(visible, dtype).repeat(repeats, 1))
+            biases.append(mask_to_bias(visible, dtype).repeat(repeats, 1))
         return biases
 
 

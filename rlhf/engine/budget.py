@@ -20,7 +20,7 @@ CPU_CACHE_BYTES = 1 << 30
 TRAINING, INFERENCE, SAMPLING = "a training micro-batch", "an inference micro-batch", "a sampling batch"
 CACHE_TO_BUDGET = 32  # a cached token takes far less memory than a trained one
 LOGIT_BYTES = 10  # in bf16, and twice in fp32
-FREE_SHARE = 0.7  # of a GPU's free memory; the rest allows for the estimate's error and for fragmentation
+FREE_FRACTION = 0.7  # of a GPU's free memory; the rest allows for the estimate's error and for fragmentation
 
 
 class Budget:
@@ -43,18 +43,18 @@ class Budget:
         pending = sum(p.nbytes for p in self.trained if training and p.grad is None)
         if self.trained and not self.config.lora:
             count, shards = sum(p.numel() for p in self.trained), dist.world_size if dist.fsdp else 1
-            pending = pending // shards + memory.copy_bytes(self.shape, count, dist.dtype, sharded=shards > 1)
-        keeps_layers = training and not self.config.activation_checkpointing
-        per_token = memory.pass_bytes(self.shape, dist.dtype, keeps_layers=keeps_layers)
+            pending = pending // shards + memory.weight_copy_bytes(self.shape, count, dist.dtype, sharded=shards > 1)
+        saves_activations = training and not self.config.activation_checkpointing
+        per_token = memory.activation_bytes(self.shape, dist.dtype, saves_activations=saves_activations)
         logits = LOGIT_BYTES * self.shape.vocab_size  # for a chunk, or else for every token
-        room = FREE_SHARE * (memory.free_bytes(dist.device) - pending)
+        room = FREE_FRACTION * (memory.free_bytes(dist.device) - pending)
         return min(
             max(room / (per_token + logits), (room - GPU_CHUNK * logits) / per_token if chunked else 0, 1), GPU_TOKENS
         )
 
     def cached_tokens(self) -> int:
         room = memory.free_bytes(self.dist.device) / 2 if self.dist.device.type == "cuda" else CPU_CACHE_BYTES
-        fitting = room / memory.cache_bytes(self.shape, self.dist.dtype)
+        fitting = room / memory.kv_cache_bytes(self.shape, self.dist.dtype)
         asked = CACHE_TO_BUDGET * (self.config.micro_batch_tokens or math.inf)
         return int(min(fitting, asked, self.shrunk.get(SAMPLING, math.inf)))
 
@@ -69,7 +69,7 @@ class Budget:
             try:
                 return work()
             except RuntimeError as error:
-                if not (memory.ran_out(error) and tokens and self.dist.world_size == 1):
+                if not (memory.is_out_of_memory(error) and tokens and self.dist.world_size == 1):
                     raise
             # Outside the handler, whose traceback holds the failed attempt's tensors.
             self.shrunk[kind] = max(tokens // 2, 1)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.engine.cuda.graphs import replayed
+from rlhf.engine.cuda.graphs import capture_if_correct
 from rlhf.engine.kv_cache import KVCache
 from rlhf.engine.logprobs import LN_2
 from rlhf.engine.policy import Policy
@@ -71,7 +71,9 @@ class Decoder:
         self._sample()
 
     def _sample(self) -> None:
-        self.tokens.copy_(self.token_sampler.sample(self.lm_head.raw(self.hidden), self.rows, self.cache.step + 1))
+        self.tokens.copy_(
+            self.token_sampler.sample(self.lm_head.raw_logits(self.hidden), self.rows, self.cache.step + 1)
+        )
         self.finished |= (self.tokens[:, None] == self.stop_ids).any(1)
 
     def run(self, schedule: DecodeSchedule, on_token: Callable[[Tensor], None] | None) -> None:
@@ -86,9 +88,9 @@ class Decoder:
             if len(live) < len(self.rows) and len(live) <= schedule.compact_at * len(self.rows):
                 step = None
                 self._drop_finished(live)
-            if fed + count > self.cache.room:
+            if fed + count > self.cache.capacity:
                 step = None
-                self.cache.grow(min(self.cache.room + max(schedule.growth, count), last))
+                self.cache.grow(min(self.cache.capacity + max(schedule.growth, count), last))
             for _ in range(count):
                 if step:
                     step()
@@ -105,7 +107,7 @@ class Decoder:
     def _first_step(self) -> Callable[[], None]:
         """Take the first step at new shapes, and return the function that takes the following ones."""
         if self.policy.cuda_graphs:
-            replay = replayed(self.step, [self.cache.step, self.tokens, self.finished], self.hidden)
+            replay = capture_if_correct(self.step, [self.cache.step, self.tokens, self.finished], self.hidden)
             self.policy.cuda_graphs = replay is not None
             return replay or self.step
         self.step()

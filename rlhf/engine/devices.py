@@ -30,7 +30,7 @@ def best_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def described(device: torch.device, dtype: torch.dtype) -> str:
+def describe_device(device: torch.device, dtype: torch.dtype) -> str:
     name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     precision = next(precision for precision, candidate in DTYPES.items() if candidate == dtype)
     return f"Device: {device}{name}. Precision: {precision}."

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rlhf.allocator import keep_freed_memory
 from rlhf.engine.devices import DTYPES, best_dtype, check_device, check_for_unusable_gpu
-from rlhf.engine.memory import explaining_memory
+from rlhf.engine.memory import oom_as_user_error
 from rlhf.errors import UserError
 
 UNSUPPORTED_BACKENDS = {"ACCELERATE_USE_DEEPSPEED": "DeepSpeed", "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM"}
@@ -94,7 +94,7 @@ class DistributedContext:
         """Run `action` on every process. A user error or out-of-memory error on one is raised on all, so none hangs."""
         outcome: Any = None
         try:
-            with explaining_memory():
+            with oom_as_user_error():
                 outcome = action()
         except UserError as error:
             if self.world_size == 1:
@@ -115,7 +115,7 @@ class DistributedContext:
     def exit_on_local_error(self) -> Iterator[None]:
         """Wrap code that has collectives. A process that fails alone exits, and the launcher then ends the others."""
         try:
-            with explaining_memory():
+            with oom_as_user_error():
                 yield
         except Exception as error:
             if not isinstance(error, _SharedError):

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from rlhf.console import say_once
 from rlhf.engine import attention
-from rlhf.engine.cuda.varlen import varlen_works
+from rlhf.engine.cuda.varlen import varlen_is_supported
 from rlhf.engine.packable import AttentionCalls, has_other_token_mixing
 from rlhf.engine.packing import pack
 from rlhf.engine.self_check import matches_plain
-from rlhf.models.folders import quietly
+from rlhf.models.folders import silence_libraries
 
 if TYPE_CHECKING:
     from rlhf.engine.network import Network
@@ -23,16 +23,16 @@ class FastPathCheck:
 
     def __init__(self, network: "Network") -> None:
         self.network, self.dtype = network, network.dist.dtype
-        self.expected = network.probe(network.evidence)
+        self.expected = network.probe(network.probe_outputs)
 
-    def holds(self, fast_path: str) -> bool:
+    def matches(self, fast_path: str) -> bool:
         """Whether the network, with its current fast paths, still matches the reference outputs."""
         fallback_message = f"{self.network.core.name_or_path} runs without {fast_path}"
         return matches_plain(lambda: [self._outputs()], [self.expected], self.dtype, fallback_message)
 
     def _outputs(self) -> Tensor:
         """In half precision, rounding can route a token to other experts, so the worst 25% of rows are ignored."""
-        rows = self.network.probe(self.network.evidence)
+        rows = self.network.probe(self.network.probe_outputs)
         errors = (rows - self.expected).float().norm(dim=1, keepdim=True)
         outliers = errors > errors.sort(0).values[len(errors) * 3 // 4]
         return rows if self.dtype == torch.float32 else torch.where(outliers, self.expected, rows)
@@ -41,15 +41,15 @@ class FastPathCheck:
         network = self.network
         if has_other_token_mixing(network.core, network.shape):
             return
-        with quietly():
+        with silence_libraries():
             network.core.set_attn_implementation(attention.NAME)
             if calls := self._attention_calls():
-                supported = partial(varlen_works, network.dist.device, self.dtype)
+                supported = partial(varlen_is_supported, network.dist.device, self.dtype)
                 network.varlen = calls.supports_flash and all(map(supported, calls.head_sizes))
                 network.packed = network.shares_prefixes = True
-                if not self.holds("shared prefixes"):
+                if not self.matches("shared prefixes"):
                     network.shares_prefixes = False
-                    network.packed = self.holds("packing")
+                    network.packed = self.matches("packing")
             if not network.packed:
                 network.core.set_attn_implementation(network.stock_attention)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rlhf.engine.attention import Attend, AttentionOptions, attention_weights, bias_of
+from rlhf.engine.attention import Attend, AttentionOptions, attention_weights, mask_to_bias
 
 
 class KVCache:
@@ -15,12 +15,12 @@ class KVCache:
         self.slots = torch.arange(len(lengths) * samples, device=lengths.device)  # of the unfinished samples
         self.prompt_and_sample = self.slots // samples, self.slots % samples
         self.step = lengths.new_full((1,), -1)  # the index of the reply token being fed to the model
-        self.room = 0  # T, the reply tokens allocated so far
+        self.capacity = 0  # T, the reply tokens allocated so far
         self.prompts: dict[int, Tensor] = {}  # layer: [2, P, H, L, D]
         self.replies: dict[int, Tensor] = {}  # layer: [2, P, H, K, T, D]
         self._biases: dict[int | None, Tensor] = {}
 
-    def filling(self, attend: Attend, prompts: slice, row_indices: Tensor) -> Attend:
+    def prefill_attention(self, attend: Attend, prompts: slice, row_indices: Tensor) -> Attend:
         """Wrap `attend` for the prefill, to cache these prompts. `row_indices` [prompts, L] locates them."""
 
         def caching_attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -42,8 +42,8 @@ class KVCache:
 
     def grow(self, room: int) -> None:
         for layer, cached in self.replies.items():
-            self.replies[layer] = pad(cached, (0, 0, 0, room - self.room))
-        self.room = room
+            self.replies[layer] = pad(cached, (0, 0, 0, room - self.capacity))
+        self.capacity = room
 
     def retire(self, live: Tensor) -> None:
         """Drop the finished samples. `live` indexes those that remain."""
@@ -68,7 +68,7 @@ class KVCache:
         prompt_scores = (queries.flatten(2, 3) @ prompt_keys.mT).unflatten(2, (self.samples, -1))
         scores = torch.cat([prompt_scores, queries @ replies[0].mT], -1)  # [P, H, K, G, L + T]
         if (window := options.window) not in self._biases:
-            self._biases[window] = bias_of(self._visible(length, replies.shape[4], window), scores.dtype)
+            self._biases[window] = mask_to_bias(self._visible(length, replies.shape[4], window), scores.dtype)
         weights = attention_weights(scores, self._biases[window], options, (heads, 1, -1, 1))
         output = weights[..., length:].contiguous() @ replies[1]
         output += (weights[..., :length].contiguous().flatten(2, 3) @ prompt_values).view_as(output)

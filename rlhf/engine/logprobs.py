@@ -56,7 +56,7 @@ class LMHead:
         has_extras = any("bias" in key or "lora_" in key for key, _ in head.named_parameters())
         self.is_linear = not (has_extras or self.transform.softcap)
 
-    def raw(self, hidden: Tensor) -> Tensor:
+    def raw_logits(self, hidden: Tensor) -> Tensor:
         """Logits before the temperature."""
         inner_scale, scale, softcap = self.transform
         if self.is_linear:
@@ -76,7 +76,7 @@ class LMHead:
         return torch.addmm(-shift[:, None], hidden, self.weight.t())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.raw(hidden).float() / self.temperature
+        return self.raw_logits(hidden).float() / self.temperature
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """[N, 2]: each target's log-probability, and the entropy at its position. The entropy has no gradient."""
@@ -87,12 +87,12 @@ class LMHead:
         return torch.cat([self._log_probs_with_frozen_head(*chunk) for chunk in chunks])
 
     def _log_probs_by_autograd(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return picked(self.logits(hidden), targets)
+        return log_probs_and_entropy(self.logits(hidden), targets)
 
     def _log_probs_with_frozen_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """For a frozen head the gradient is (one_hot - p) @ weight, so the logits need not be recomputed."""
         with torch.no_grad():
-            raw = self.raw(hidden)
+            raw = self.raw_logits(hidden)
             log_probs, entropy = _softmax_for(raw.device, raw.dtype, raw.shape[1])(raw, targets, self.temperature)
         if hidden.requires_grad and torch.is_grad_enabled():
             hidden = self._scaled(hidden)
@@ -103,7 +103,7 @@ class LMHead:
         return torch.stack([log_probs, entropy], 1)
 
 
-def picked(logits: Tensor, targets: Tensor) -> Tensor:
+def log_probs_and_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The same result as `LMHead.log_probs`, from full logits with an ordinary log-softmax."""
     log_probs = logits.log_softmax(1)
     entropy = torch.special.entr(log_probs.detach().exp()).sum(1)

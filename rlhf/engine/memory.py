@@ -25,20 +25,20 @@ def layer_bytes(config: Any, dtype: torch.dtype) -> int:
     return (10 * hidden + 4 * int(np.max(inner))) * dtype.itemsize
 
 
-def pass_bytes(config: Any, dtype: torch.dtype, *, keeps_layers: bool) -> int:
-    """Activation bytes per token of a micro-batch. Without `keeps_layers`, only each layer's input is saved."""
-    saved = layer_bytes(config, dtype) if keeps_layers else config.hidden_size * torch.float32.itemsize
+def activation_bytes(config: Any, dtype: torch.dtype, *, saves_activations: bool) -> int:
+    """Activation bytes per token of a micro-batch. Without `saves_activations`, only each layer's input is saved."""
+    saved = layer_bytes(config, dtype) if saves_activations else config.hidden_size * torch.float32.itemsize
     return config.num_hidden_layers * saved + 2 * layer_bytes(config, dtype)
 
 
-def copy_bytes(config: Any, parameters: int, dtype: torch.dtype, *, sharded: bool) -> int:
+def weight_copy_bytes(config: Any, parameters: int, dtype: torch.dtype, *, sharded: bool) -> int:
     """Extra bytes in full fine-tuning: autocast's weight copies, or FSDP's unsharded embeddings and their gradients."""
     embeddings = config.vocab_size * config.hidden_size * (1 if getattr(config, "tie_word_embeddings", False) else 2)
     copied = (embeddings if sharded else parameters) * dtype.itemsize * (dtype != torch.float32)
     return copied + sharded * 2 * embeddings * torch.float32.itemsize
 
 
-def cache_bytes(config: Any, dtype: torch.dtype) -> int:
+def kv_cache_bytes(config: Any, dtype: torch.dtype) -> int:
     """KV cache bytes per token."""
     if not getattr(config, "num_attention_heads", None):  # a recurrent model, whose state does not grow
         return config.hidden_size * dtype.itemsize
@@ -48,16 +48,16 @@ def cache_bytes(config: Any, dtype: torch.dtype) -> int:
     return 2 * config.num_hidden_layers * heads * head_dim * dtype.itemsize
 
 
-def ran_out(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error)
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def oom_as_user_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not ran_out(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(
             "out of memory. Lower micro_batch_tokens or set activation_checkpointing: true, and the run resumes from "

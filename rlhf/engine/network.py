@@ -21,14 +21,14 @@ from rlhf.engine import attention, memory
 from rlhf.engine.budget import Budget
 from rlhf.engine.cpu.workers import backward, cpu_workers
 from rlhf.engine.cuda.varlen import VarlenAttention
-from rlhf.engine.devices import described
+from rlhf.engine.devices import describe_device
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.loss_scale import LossScale
 from rlhf.engine.packable import rope_boundary
 from rlhf.engine.packing import PackedRow, even_micro_batches, pack
 from rlhf.engine.sharding import Shards
 from rlhf.errors import UserError
-from rlhf.models.classes import widest_layer
+from rlhf.models.classes import widest_layer_config
 from rlhf.models.loading import Loaded, Placement
 from rlhf.models.saving import save_model
 
@@ -58,7 +58,7 @@ class Network:
         elif config.precision == "auto" and dist.dtype != torch.float32 and not self.tolerates_half_precision():
             self._reload_in_fp32(load, "is too sensitive to rounding for half precision")  # as the small Pythias are
         self.loss_scale = LossScale() if train and self.dist.dtype == torch.float16 else None
-        self.shape = widest_layer(self.core.config)
+        self.shape = widest_layer_config(self.core.config)
         self.named_parameters = {name: each for name, each in self.core.named_parameters() if each.requires_grad}
         self.budget = Budget(self.shape, self.dist, config, self.parameters)
         self.stock_attention = self.core.config._attn_implementation
@@ -69,9 +69,9 @@ class Network:
 
     def _load(self, load: Callable[[Placement], Loaded]) -> None:
         dist, shard = self.dist, self.trains and self.dist.fsdp and not self.config.lora
-        say_once(described(dist.device, dist.dtype))
+        say_once(describe_device(dist.device, dist.dtype))
         device = torch.device("cpu") if shard else dist.device  # sharding moves it a layer at a time
-        with memory.explaining_memory():
+        with memory.oom_as_user_error():
             self.loaded = load(Placement(device, dist.dtype, bool(self.config.quantize)))
         self.shards = Shards(self.core, dist) if shard else None
 
@@ -187,8 +187,8 @@ class Network:
             finally:
                 self.loaded, self.shards, self._independent = loaded, shards, independent
 
-    def save(self, tokenizer: Any, folder: Path, **notes: Any) -> None:
-        save_model(self.loaded, tokenizer, folder, **notes)
+    def save(self, tokenizer: Any, folder: Path, **metadata: Any) -> None:
+        save_model(self.loaded, tokenizer, folder, **metadata)
 
     def hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The last hidden states, [N, E]."""
@@ -266,7 +266,7 @@ class Network:
             lambda: function([TokenSequence(row, np.arange(2, len(row))) for row in self.probe_ids()])
         )
 
-    def evidence(self, sequences: Sequence[TokenSequence]) -> Tensor:
+    def probe_outputs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """What a fast path must reproduce from plain transformers."""
         return self.hidden(sequences)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rlhf.config import StageConfig
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.loss_scale import LossScale
-from rlhf.engine.sharding import gathered, is_sharded, placed_like
+from rlhf.engine.sharding import gather_to_cpu, is_sharded, shard_like
 from rlhf.errors import UserError
 
 BUCKET = 1 << 25  # gradient elements in one collective
@@ -116,7 +116,7 @@ class Optimizer:
         for key, parameter in self.named.items():
             for name, value in {"weight": parameter, **self.adam.state.get(parameter, {})}.items():
                 if keeps or is_sharded(value):
-                    tensors[f"{key}.{name}"] = gathered(value)
+                    tensors[f"{key}.{name}"] = gather_to_cpu(value)
         for name, group in self.groups.items():
             if group.loss_scale:
                 tensors[f"loss_scale.{name}"] = torch.tensor([group.loss_scale.scale, group.loss_scale.good_steps])
@@ -138,7 +138,7 @@ class Optimizer:
             if group.loss_scale and (saved := tensors.get(f"loss_scale.{name}")) is not None:
                 group.loss_scale.scale, group.loss_scale.good_steps = float(saved[0]), int(saved[1])
         for key, parameter in self.named.items():
-            parameter.copy_(placed_like(tensors[f"{key}.weight"], parameter))
+            parameter.copy_(shard_like(tensors[f"{key}.weight"], parameter))
             if f"{key}.step" in tensors:
-                moments = {n: placed_like(tensors[f"{key}.{n}"], parameter) for n in ("exp_avg", "exp_avg_sq")}
+                moments = {n: shard_like(tensors[f"{key}.{n}"], parameter) for n in ("exp_avg", "exp_avg_sq")}
                 self.adam.state[parameter] = {"step": tensors[f"{key}.step"].to(parameter.device, copy=True), **moments}

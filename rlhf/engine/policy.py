@@ -15,7 +15,7 @@ from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.source import listed
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.fast_paths import FastPathCheck
-from rlhf.engine.logprobs import LMHead, LogitTransform, picked
+from rlhf.engine.logprobs import LMHead, LogitTransform, log_probs_and_entropy
 from rlhf.engine.network import Network
 from rlhf.models.folders import read_json
 from rlhf.models.loading import load_policy
@@ -51,7 +51,7 @@ class Policy(Network):
             hidden = self.hidden(sequences)
             columns = self.lm_head(temperature).log_probs(hidden, targets)
         else:
-            columns = picked(self.logits(sequences, temperature), targets)
+            columns = log_probs_and_entropy(self.logits(sequences, temperature), targets)
             hidden = self.hidden(sequences) if states else columns
         return torch.cat([columns, hidden.float()], 1) if states else columns
 
@@ -101,7 +101,7 @@ class Policy(Network):
         kl = (before.exp() * (before - after)).sum(1).sort().values
         return bool(kl[len(kl) // 2] <= MAX_ROUNDING_KL)
 
-    def evidence(self, sequences: Sequence[TokenSequence]) -> Tensor:
+    def probe_outputs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """Every token's log-probability, centred, because beside their mean a wrong scale would look small."""
         log_probs = self.logits(sequences, 1.0).log_softmax(1).clamp(min=FLOOR)
         return log_probs - log_probs.mean(1, keepdim=True)
@@ -121,10 +121,10 @@ class Policy(Network):
     def _enable_fast_paths(self) -> None:
         check = FastPathCheck(self)
         self._measure_logit_transform()
-        self.logit_transform = self.logit_transform if check.holds("chunked logits") else None
+        self.logit_transform = self.logit_transform if check.matches("chunked logits") else None
         check.try_packing()
         check.announce("policy")
 
-    def save(self, tokenizer: Any, folder: Path, **notes: Any) -> None:
-        super().save(tokenizer, folder, **notes)
+    def save(self, tokenizer: Any, folder: Path, **metadata: Any) -> None:
+        super().save(tokenizer, folder, **metadata)
         self.core.generation_config.save_pretrained(folder)

@@ -58,7 +58,7 @@ class Shards:
         try:
             for name, parameter in self.replica.named_parameters():
                 shard = sharded[name].detach()
-                parameter.data = gathered(shard) if saving else shard.to(self.dist.dtype).full_tensor()
+                parameter.data = gather_to_cpu(shard) if saving else shard.to(self.dist.dtype).full_tensor()
             yield self.replica
         finally:
             for parameter in self.replica.parameters():
@@ -69,7 +69,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def gathered(tensor: Any) -> Tensor:
+def gather_to_cpu(tensor: Any) -> Tensor:
     """The full tensor, on the CPU. If it is sharded, only the main process gets it; the others get an empty one."""
     if not is_sharded(tensor):
         return tensor.detach().cpu().contiguous()
@@ -77,8 +77,8 @@ def gathered(tensor: Any) -> Tensor:
     return full.cpu().contiguous() if tensor.device_mesh.get_local_rank() == 0 else torch.empty(0)
 
 
-def placed_like(full: Tensor, parameter: Any) -> Tensor:
-    """The inverse of `gathered`: a copy on the parameter's device, scattered from the main process if it is sharded."""
+def shard_like(full: Tensor, parameter: Any) -> Tensor:
+    """The inverse of `gather_to_cpu`: a copy on the parameter's device, scattered from the main process if it is sharded."""
     if not is_sharded(parameter):
         return torch.empty_like(parameter).copy_(full)
     from torch.distributed.tensor import distribute_tensor

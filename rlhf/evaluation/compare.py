@@ -25,7 +25,7 @@ from rlhf.evaluation.metrics import MEMBER, columns_of, means_of
 from rlhf.evaluation.policy_samples import PolicySamples, sample_policies
 from rlhf.evaluation.scoring import unseen_keys
 from rlhf.evaluation.win_rates import win_rate
-from rlhf.models.folders import read_notes
+from rlhf.models.folders import read_metadata
 from rlhf.models.lineage import is_recorded
 from rlhf.ratings.leaderboard import RatingConfig, rate
 from rlhf.ratings.votes import votes_in
@@ -130,7 +130,7 @@ def _about(judges: Sequence[Scorer], sampled: Sequence[PolicySamples]) -> dict[s
 def _unrecorded(policies: PolicySet, judges: Sequence[Scorer]) -> list[str]:
     models = [*zip(policies.names, policies.folders, strict=True)]
     models += [(judge.title, name) for judge in judges for name in judge.model_names]
-    return list(dict.fromkeys(name for name, folder in models if read_notes(folder) and not is_recorded(folder)))
+    return list(dict.fromkeys(name for name, folder in models if read_metadata(folder) and not is_recorded(folder)))
 
 
 def _record(

@@ -52,7 +52,7 @@ def sample_policies(
         gc.collect()
         same_tokens = policies.encoders[number].tokenizer.get_vocab() == reference.encoder.tokenizer.get_vocab()
         table.append(measured(name, episodes, same_tokens, kl=number > 0))
-    names, origins = list(policies.names), [notes.get("rewards", []) for notes in policies.notes]
+    names, origins = list(policies.names), [metadata.get("rewards", []) for metadata in policies.metadata]
     if best_of:
         episodes = policies.sample(names[0], first, prompts[0], samples * best_of, stream=len(table))
         # All at once, so that a reward model which must truncate a prompt does so alike for every reply.

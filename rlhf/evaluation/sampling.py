@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlhf.config import SharedConfig
-from rlhf.data.messages import as_context
+from rlhf.data.messages import mask_assistant_turns
 from rlhf.data.read import Data, read_prompt_rows
 from rlhf.data.records import Candidates, Demonstration
 from rlhf.data.tally import Tally
@@ -44,7 +44,7 @@ def sample_best(
     best = []
     for episode in evaluator.best_of(_sample(policies, data, count, evaluator, tally)):
         if episode.reply.shown.strip():
-            best.append(Demonstration.of(as_context(episode.prompt), episode.reply))
+            best.append(Demonstration.of(mask_assistant_turns(episode.prompt), episode.reply))
         else:
             tally.drop("every reply was empty")
     return best

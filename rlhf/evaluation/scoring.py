@@ -10,7 +10,7 @@ from rlhf.console import progress
 from rlhf.data.formats.base import ranks_from
 from rlhf.data.read import Data, read_comparisons
 from rlhf.data.records import Candidates, Comparison, Prompt
-from rlhf.data.splits import past_common_openings, prefix_keys
+from rlhf.data.splits import conversation_keys_from, prefix_keys
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.evaluation.accuracy import Pairs, accuracy, longer_wins
@@ -23,7 +23,7 @@ BATCH_SIZE = 64  # prompts between steps of the progress bar
 
 
 def reads_chat(scorer: Scorer) -> bool:
-    return all(model.notes.get("chat", True) for model in scorer.models)
+    return all(model.metadata.get("chat", True) for model in scorer.models)
 
 
 def scored[Row: Candidates | Comparison | PreferenceGroup](
@@ -87,4 +87,4 @@ def accuracy_on(scorer: Scorer, data: Data, tally: Tally) -> dict[str, Any]:
 def unseen_keys(prompts: Sequence[Prompt], models: Sequence[str]) -> list[tuple[int, bool]]:
     """Each prompt's conversation key, and whether none of these models was trained on it."""
     seen, prefixes = seen_by(*models), list(map(prefix_keys, prompts))
-    return [(key, not seen.has(own, key)) for own, key in zip(prefixes, past_common_openings(prefixes), strict=True)]
+    return [(key, not seen.has(own, key)) for own, key in zip(prefixes, conversation_keys_from(prefixes), strict=True)]

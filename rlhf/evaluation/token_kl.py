@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rlhf.data.encoding import TokenSequence
-from rlhf.data.parsing import text_after
+from rlhf.data.parsing import decode_after
 from rlhf.engine.policy import Policy
 from rlhf.rollout.episode import Episode
 
@@ -32,12 +32,12 @@ def _tokens(episode: Episode, models: dict[str, Policy], temperature: float) -> 
 
     def view(row: torch.Tensor, token: int) -> dict[str, Any]:
         values, choices = (each.tolist() for each in row.topk(TOP_K))
-        words = [text_after(tokenizer, prompt, [choice]) for choice in choices]
+        words = [decode_after(tokenizer, prompt, [choice]) for choice in choices]
         return {"log_prob": row[token].item(), "likeliest": list(zip(words, values, strict=True))}
 
     for t, token in enumerate(reply):
         # A character that takes several tokens is shown with its last.
-        so_far = text_after(tokenizer, prompt, reply[: t + 1]).rstrip("\ufffd")
+        so_far = decode_after(tokenizer, prompt, reply[: t + 1]).rstrip("\ufffd")
         tokens.append(
             {"text": so_far[len(shown) :], **{name: view(rows[t], token) for name, rows in log_probs.items()}}
         )

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlhf.exporting.servers import vllm_refusal
 from rlhf.models.classes import classifier_class, language_model_class
-from rlhf.models.folders import base_of, identity, is_calibrated, read_adapter_config, read_notes, split_revision
+from rlhf.models.folders import base_of, identity, is_calibrated, read_adapter_config, read_metadata, split_revision
 from rlhf.models.tokenizers import load_encoder, load_tokenizer
 from rlhf.rewards.model import origin_of
 from rlhf.rollout.policies import REPLY_TOKENS
@@ -29,7 +29,7 @@ def _ancestry(name: str) -> dict[str, StageFolder]:
     """The stage that trained this model, and the stages of its run that gave it its initial weights or rewards."""
     stages = stages_behind(name)
     initial = [stage.settings()["inputs"]["model"] for stage in list(stages.values())[-1:]]
-    rewards = read_notes(name).get("rewards", [])
+    rewards = read_metadata(name).get("rewards", [])
     return {
         kind: stage
         for kind, stage in stages.items()

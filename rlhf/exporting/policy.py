@@ -11,14 +11,14 @@ from transformers import AutoTokenizer, GenerationConfig
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.records import Prompt, Reply
-from rlhf.data.template_edits import with_end_token, without_date
+from rlhf.data.template_edits import with_eos_token, without_date
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.policy import Policy
 from rlhf.exporting.card import hub_ancestors
 from rlhf.exporting.servers import copy_sentencepiece
 from rlhf.models.adapters import resize_embeddings
 from rlhf.models.classes import adapter_weights, language_model_class
-from rlhf.models.folders import ADAPTER_CONFIG, SAFE_LOADING, base_of, pretrained_args, read_notes, split_revision
+from rlhf.models.folders import ADAPTER_CONFIG, SAFE_LOADING, base_of, pretrained_args, read_metadata, split_revision
 from rlhf.models.loading import Placement, load_policy
 from rlhf.models.saving import PROCESSOR_FILES, copy_files, update_json
 from rlhf.models.tokenizers import load_encoder
@@ -28,7 +28,7 @@ class PolicyExport:
     unit = "log-probability"
 
     def __init__(self, name: str, probes: list[tuple[Prompt, str]]) -> None:
-        self.name, self.metadata, self.probes = name, read_notes(name), probes
+        self.name, self.metadata, self.probes = name, read_metadata(name), probes
         self.chat = self.metadata.get("chat", True)
         tokenizer = load_encoder(name, 1 << 30).tokenizer
         tokenizer.chat_template = without_date(tokenizer.chat_template)  # a served model is told the real date
@@ -88,6 +88,6 @@ class PolicyExport:
 def _with_eos_token(tokenizer: Any, end_id: int) -> Any:
     """Make `end_id` the EOS token. Where the chat template uses `eos_token`, it still renders the old token."""
     if end_id != tokenizer.eos_token_id:
-        tokenizer.chat_template = with_end_token(tokenizer.chat_template, tokenizer.eos_token)
+        tokenizer.chat_template = with_eos_token(tokenizer.chat_template, tokenizer.eos_token)
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end_id)
     return tokenizer

@@ -16,7 +16,7 @@ from rlhf.engine.classifier import Classifier
 from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.models.classes import classifier_class
-from rlhf.models.folders import SAFE_LOADING, is_calibrated, read_notes
+from rlhf.models.folders import SAFE_LOADING, is_calibrated, read_metadata
 from rlhf.models.loading import Placement, load_classifier
 from rlhf.rewards.model import RewardModel
 
@@ -29,7 +29,7 @@ class RewardExport:
     unit = "score"
 
     def __init__(self, name: str, probes: list[tuple[Prompt, str]]) -> None:
-        if not is_calibrated(read_notes(name)):
+        if not is_calibrated(read_metadata(name)):
             raise UserError(f"{name} is a classifier that was not trained here, so there is nothing to export.")
         self.name, self.probes, self.trained = name, probes, RewardModel(name)
         self.is_stock = classifier_class(name) is not None
@@ -63,7 +63,7 @@ class RewardExport:
         if not self.is_stock:
             save_file({"weight": head.weight.data}, folder / HEAD_FILE)
         tokenizer.save_pretrained(folder)
-        return trained.notes | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": trained.origin}
+        return trained.metadata | {"calibration": {"temperature": 1.0, "offset": offset}, "origin": trained.origin}
 
     def exported_outputs(self, folder: Path) -> Tensor:
         """The probes' scores under plain transformers, in one padded batch."""
@@ -71,7 +71,7 @@ class RewardExport:
         model = model_class.from_pretrained(folder, dtype=torch.float32, **SAFE_LOADING)
         tokenizer, options = AutoTokenizer.from_pretrained(folder), {"padding": True, "return_tensors": "pt"}
         probes: list[tuple[Any, str]] = self.probes
-        if not self.trained.notes["chat"]:
+        if not self.trained.metadata["chat"]:
             inputs = tokenizer([prompt + reply for prompt, reply in probes], **options)
         elif tokenizer.chat_template:
             inputs = tokenizer.apply_chat_template([answered(*probe) for probe in probes], **options)

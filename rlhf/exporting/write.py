@@ -12,15 +12,15 @@ from typing import Literal
 import torch
 from filelock import FileLock, Timeout
 
-from rlhf.atomic import draft_of
+from rlhf.atomic import temp_path
 from rlhf.console import working
 from rlhf.errors import UserError, is_write_failure
 from rlhf.exporting.card import model_card
 from rlhf.exporting.policy import PolicyExport
 from rlhf.exporting.reward import RewardExport
-from rlhf.models.folders import FORMAT, METADATA_FILE, base_of, identity, quietly, read_notes, resolve
+from rlhf.models.folders import FORMAT, METADATA_FILE, base_of, identity, read_metadata, resolve, silence_libraries
 from rlhf.models.lineage import save_seen, seen_by
-from rlhf.models.preflight import check_weights, classifies
+from rlhf.models.preflight import check_weights, is_classifier
 from rlhf.models.saving import update_json
 
 # The dtype, and the tolerance for the mean difference in outputs: in nats per token, or in units of reward.
@@ -54,19 +54,19 @@ def export(
 ) -> Exported:
     """Write a policy or a reward model to a new folder, merged unless `adapter`. All of it runs on the CPU."""
     name, folder = resolve(model), Path(output).expanduser().resolve()
-    scratch, request = draft_of(folder), [identity(name), adapter, precision]
+    scratch, request = temp_path(folder), [identity(name), adapter, precision]
     base = base_of(name) if adapter else None
-    previous = read_notes(str(folder)).get("export", {}) if scratch.is_dir() and folder.is_dir() else {}
+    previous = read_metadata(str(folder)).get("export", {}) if scratch.is_dir() and folder.is_dir() else {}
     if previous.get("request") == request:  # the same export finished, but was killed during its clean-up
         shutil.rmtree(scratch)
         return Exported(folder, base, *previous["check"])
     _check_arguments(name, folder, adapter, precision)
     dtype, tolerance = PRECISIONS[precision]
-    chat = read_notes(name).get("chat", True)
+    chat = read_metadata(name).get("chat", True)
     probes: list = [([{"role": "user", "content": q}], a) if chat else (q, f" {a}") for q, a in PROBES]
-    exporter = (RewardExport if classifies(name) else PolicyExport)(name, probes)
+    exporter = (RewardExport if is_classifier(name) else PolicyExport)(name, probes)
     try:
-        with _locked(scratch), working("exporting"), quietly():
+        with _locked(scratch), working("exporting"), silence_libraries():
             (temp := scratch / "model").mkdir()
             expected = exporter.trained_outputs()
             gc.collect()  # one copy of the weights at a time
@@ -117,7 +117,7 @@ def _check_arguments(name: str, folder: Path, adapter: bool, precision: str) -> 
     check_weights(name)
     if adapter and base_of(name) == name:
         raise UserError(f"{name} is a full model and has no adapter; leave out --adapter.")
-    if adapter and read_notes(name).get("quantize"):
+    if adapter and read_metadata(name).get("quantize"):
         raise UserError(f"{name} was trained on a 4-bit base, and would differ on the plain one; leave out --adapter.")
     if adapter and precision != "fp32":
         raise UserError("an adapter is exported as it was trained, in fp32; leave out --precision.")

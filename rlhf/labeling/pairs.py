@@ -13,7 +13,7 @@ from itertools import batched, product
 import numpy as np
 
 from rlhf.console import progress
-from rlhf.data.messages import shown_turn
+from rlhf.data.messages import turn_text
 from rlhf.data.records import Candidates, Message, Prompt, Reply
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
@@ -46,7 +46,7 @@ def turns(prompt: Prompt) -> list[Message]:
     """The prompt as turns for a labeller to read."""
     if isinstance(prompt, str):
         return [Message(role="text to continue", content=prompt)]
-    return [Message(role=message["role"], content=shown_turn(message)) for message in prompt]
+    return [Message(role=message["role"], content=turn_text(message)) for message in prompt]
 
 
 def groups_of(candidates: Iterable[Candidates], seed: int, tally: Tally | None = None) -> list[Candidates]:

@@ -67,7 +67,7 @@ def text_decoder(model: Any) -> Any:
     return model.base_model.get_decoder() if multimodal else model.base_model
 
 
-def widest_layer(config: Any) -> Any:
+def widest_layer_config(config: Any) -> Any:
     """The text config. If layers differ, as in Gemma 4, the config of the layer with the largest attention heads."""
     text = config.get_text_config()
     if not getattr(text, "is_heterogeneous", False):

@@ -28,7 +28,7 @@ SAMPLES_PER_FILE, SAMPLE_BYTES = 256, 1 << 16
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silence_libraries() -> Iterator[None]:
     """Silence the libraries' warnings and progress bars. We check what matters in them, such as missing weights."""
     verbosity, bars = logging.get_verbosity(), logging.set_tqdm_hook(_no_bar)
     logging.set_verbosity_error()
@@ -50,7 +50,7 @@ def reading_model(name: str) -> Iterator[None]:
     # Some users set a huge timeout to mean none, and that overflows when the Hub client opens a connection.
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 86400)
     try:
-        with quietly():
+        with silence_libraries():
             yield
     except (OSError, ValueError, SafetensorError) as error:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
@@ -126,7 +126,7 @@ def read_adapter_config(name: str) -> dict[str, Any]:
     return read_json(name, ADAPTER_CONFIG)
 
 
-def read_notes(name: str) -> dict[str, Any]:
+def read_metadata(name: str) -> dict[str, Any]:
     """The metadata (rlhf.json) saved with a model that this package trained. Empty for any other model."""
     metadata = read_json(name, METADATA_FILE)
     check_format(metadata, FORMAT, name)
@@ -147,10 +147,10 @@ def base_of(name: str) -> str:
         base = resolve(base)
         return f"{base}@{adapter['revision']}" if adapter.get("revision") and not Path(base).is_absolute() else base
     # If the project was moved or copied, the base is still at the same path relative to the adapter.
-    metadata, recorded = read_notes(name), Path(base)
+    metadata, recorded = read_metadata(name), Path(base)
     relative = [Path(name, metadata["base_nearby"]).resolve()] if "base_nearby" in metadata else []
-    by_name = [] if relative or recorded.is_dir() else [folder / recorded.name for folder in Path(name).parents]
-    candidates = dict.fromkeys([*relative, recorded, *by_name])
+    same_name = [] if relative or recorded.is_dir() else [folder / recorded.name for folder in Path(name).parents]
+    candidates = dict.fromkeys([*relative, recorded, *same_name])
     existing = [str(path) for path in candidates if (path / "config.json").is_file()]
     matching = [path for path in existing if len(existing) > 1 and identity(path) == metadata.get("base_identity")]
     return [*matching, *existing, base][0]

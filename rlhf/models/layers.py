@@ -30,7 +30,7 @@ def fuse_layers(model: nn.Module) -> None:
 
 
 @contextmanager
-def adapters_in(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def cast_adapters(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Cast the LoRA weights to `dtype` once, for a series of forward passes with no update between them."""
     layers: list[Any] = [layer for layer in model.modules() if is_plain_lora(layer)]
     down, up = ([getattr(layer, part)["default"].weight.to(dtype) for layer in layers] for part in ("lora_A", "lora_B"))

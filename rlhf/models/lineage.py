@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf.data.splits import Seen
-from rlhf.models.folders import base_of, find_file, identity, read_notes
+from rlhf.data.splits import SeenPrompts
+from rlhf.models.folders import base_of, find_file, identity, read_metadata
 from rlhf.runs.folder import StageFolder, stages_behind
 
 TRAINED_ON = "trained_on.npz"
-ARRAYS = ("prefixes", "openings")  # the fields of `Seen`
+ARRAYS = ("prefixes", "openings")  # the fields of `SeenPrompts`
 
 
-def save_seen(seen: Seen, folder: Path) -> None:
+def save_seen(seen: SeenPrompts, folder: Path) -> None:
     arrays: dict = {name: np.array(sorted(getattr(seen, name)), np.uint64) for name in ARRAYS}
     np.savez(folder / TRAINED_ON, **arrays)
 
@@ -22,15 +22,15 @@ def is_recorded(model: str) -> bool:
     return bool(find_file(model, TRAINED_ON) or stages_behind(model))
 
 
-def seen_by(*models: str) -> Seen:
+def seen_by(*models: str) -> SeenPrompts:
     """The prompts that these models were trained on. Nothing is known about a model that was trained elsewhere."""
-    seen = Seen()
+    seen = SeenPrompts()
     for model in dict.fromkeys(models):
-        if read_notes(model) and (path := find_file(model, TRAINED_ON)):
+        if read_metadata(model) and (path := find_file(model, TRAINED_ON)):
             with np.load(path) as stored:
-                seen |= Seen(*(frozenset(stored[name].tolist()) for name in ARRAYS))
+                seen |= SeenPrompts(*(frozenset(stored[name].tolist()) for name in ARRAYS))
         elif stages := list(stages_behind(model).values()):  # in settings format 2, a stage lists only its own
-            seen |= Seen(openings=frozenset(key for stage in stages for key in stage.trained_on()))
+            seen |= SeenPrompts(openings=frozenset(key for stage in stages for key in stage.trained_on()))
             seen |= seen_by(*(start for stage in stages for start in _initial_models_in_other_runs(stage)))
         elif base_of(model) != model:
             seen |= seen_by(base_of(model))
@@ -39,7 +39,5 @@ def seen_by(*models: str) -> Seen:
 
 def _initial_models_in_other_runs(stage: StageFolder) -> Iterator[str]:
     """A format 2 stage records its initial model only as a digest, so search the sibling runs for that model."""
-    start, runs = stage.settings()["inputs"]["model"], stage.run.parent
-    for model in (*runs.glob("*/*/model"), *runs.glob("*/earlier/*/*/model")):
-        if model != stage.model and StageFolder(model.parent).finished and identity(str(model)) == start:
-            yield str(model)
+    start = stage.settings()["inputs"]["model"]
+    return (str(other.model) for other in stage.in_neighbouring_runs() if identity(str(other.model)) == start)

@@ -22,10 +22,10 @@ from rlhf.errors import UserError
 from rlhf.models.adapters import add_lora_adapter, load_adapter
 from rlhf.models.base import BaseModel, load_base_model, stored_tensors
 from rlhf.models.classes import FORMAT_2_WEIGHTS, adapter_weights, classifier_class, language_model_class, text_decoder
-from rlhf.models.folders import base_of, cached_commits, read_adapter_config, read_config, read_notes, reading_model
+from rlhf.models.folders import base_of, cached_commits, read_adapter_config, read_config, read_metadata, reading_model
 from rlhf.models.layers import fuse_layers
-from rlhf.models.preflight import check_writes
-from rlhf.models.quantized import fake_quantize, import_safely, install_4bit_layers, quantize
+from rlhf.models.preflight import check_is_language_model
+from rlhf.models.quantized import fake_quantize, import_bnb_safely, install_4bit_layers, quantize
 
 # All live frozen tensors, by model and parameter name. Each is kept, because any may be freed before the others.
 _frozen_tensors: dict[tuple, WeakValueDictionary[int, nn.Parameter]] = defaultdict(WeakValueDictionary)
@@ -49,7 +49,7 @@ class Placement:
 
 def load_policy(name: str, where: Placement, train: SharedConfig | None = None, end_id: int | None = None) -> Loaded:
     """Load a causal language model. It is frozen unless `train` gives the training settings."""
-    check_writes(name)
+    check_is_language_model(name)
     base = _load_base(language_model_class(name), name, where, train)
     core, missing = base.core, base.missing
     if missing:
@@ -125,7 +125,7 @@ def classifier_outputs(name: str) -> int:
 
 
 def _is_quantized(name: str, where: Placement) -> bool:
-    asked = where.quantize or bool(read_notes(name).get("quantize"))
+    asked = where.quantize or bool(read_metadata(name).get("quantize"))
     return asked and not _is_stored_in_4_bits(name)
 
 
@@ -134,7 +134,7 @@ def _is_stored_in_4_bits(name: str) -> bool:
 
 
 def _load_base(model_class: Any, name: str, where: Placement, train: SharedConfig | None, **options: Any) -> BaseModel:
-    import_safely()
+    import_bnb_safely()
     full_finetuning = bool(train and not train.lora)
     # PiSSA and similar methods rewrite the base weights when the adapter is added, so quantise only after that.
     rewrites_base = read_adapter_config(name).get("init_lora_weights", True) not in (True, False, "gaussian")
@@ -143,7 +143,7 @@ def _load_base(model_class: Any, name: str, where: Placement, train: SharedConfi
     dtype, device = torch.float32 if full_finetuning else where.dtype, where.device if quantize_on_load else None
     base = load_base_model(model_class, base_of(name), dtype, device, **options)
     # An adapter that names no base commit still records a digest, which may match an older revision in the cache.
-    digest = read_notes(name).get("base_digest", base.digest) if base_of(name) != name else base.digest
+    digest = read_metadata(name).get("base_digest", base.digest) if base_of(name) != name else base.digest
     for other in cached_commits(base_of(name)) if digest != base.digest else []:
         with suppress(UserError):
             if (older := load_base_model(model_class, other, dtype, device, **options)).digest == digest:
@@ -165,7 +165,7 @@ def _prepare(
         quantized, stored = False, {}
     with reading_model(name):
         if base_of(name) != name:
-            if read_notes(name).get("base_digest", base.digest) != base.digest:
+            if read_metadata(name).get("base_digest", base.digest) != base.digest:
                 raise UserError(f"the adapter {name} was trained on other weights than those now in {base_of(name)}.")
             model = load_adapter(core, name, heads, new_head=train is not None)
             if train and not train.lora:

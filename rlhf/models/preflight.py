@@ -8,7 +8,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from rlhf.config import LoRA
 from rlhf.errors import UserError
 from rlhf.models.classes import empty_backbone
-from rlhf.models.folders import base_of, find_file, is_calibrated, read_adapter_config, read_config, read_notes
+from rlhf.models.folders import base_of, find_file, is_calibrated, read_adapter_config, read_config, read_metadata
 
 
 def check_weights(name: str) -> None:
@@ -21,13 +21,13 @@ def check_weights(name: str) -> None:
         raise UserError(f"{base} has no safetensors weights; pickled weights are not read.")
 
 
-def classifies(name: str) -> bool:
+def is_classifier(name: str) -> bool:
     by_class = any(cls.endswith("SequenceClassification") for cls in read_config(name).architectures or [])
-    return by_class or read_adapter_config(name).get("task_type") == "SEQ_CLS" or is_calibrated(read_notes(name))
+    return by_class or read_adapter_config(name).get("task_type") == "SEQ_CLS" or is_calibrated(read_metadata(name))
 
 
-def check_writes(name: str) -> None:
-    if classifies(name):
+def check_is_language_model(name: str) -> None:
+    if is_classifier(name):
         raise UserError(f"{name} is a reward model or classifier, and a language model is needed here.")
 
 

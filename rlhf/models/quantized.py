@@ -25,7 +25,7 @@ _shared_layers: WeakValueDictionary[tuple, Any] = WeakValueDictionary()
 
 
 @cache
-def import_safely() -> None:
+def import_bnb_safely() -> None:
     """Import bitsandbytes before peft does, with `kernels` hidden, or it would download and run code from the Hub."""
     if find_spec("bitsandbytes"):
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # hide its warning about the missing kernel
@@ -40,7 +40,7 @@ def import_safely() -> None:
 
 
 def library() -> Any:
-    import_safely()
+    import_bnb_safely()
     try:
         return import_module("bitsandbytes")
     except ImportError as error:

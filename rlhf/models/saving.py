@@ -24,9 +24,9 @@ from rlhf.models.folders import (
     find_file,
     identity,
     pinned,
-    quietly,
     reading_model,
     resolve,
+    silence_libraries,
     split_revision,
 )
 from rlhf.models.loading import Loaded
@@ -41,7 +41,7 @@ type Model = str | os.PathLike | torch.nn.Module
 
 def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **metadata: Any) -> None:
     metadata = {"format": FORMAT, **metadata}
-    with quietly():
+    with silence_libraries():
         if isinstance(loaded.model, PeftModel):
             metadata |= {"base_digest": loaded.base_digest} | ({"quantize": "4bit"} if loaded.quantized else {})
             _save_adapter(loaded.model, folder, loaded.base_name)
@@ -54,7 +54,7 @@ def save_model(loaded: Loaded, tokenizer: Any, folder: Path, **metadata: Any) ->
         tokenizer.save_pretrained(folder)
     update_json(folder / METADATA_FILE, **metadata)
     if isinstance(loaded.model, PeftModel) and (base := Path(loaded.base_name)).is_absolute():
-        point_at_base(folder, base)
+        record_base_path(folder, base)
 
 
 def copy_files(model: str, files: Iterable[str], folder: Path) -> None:
@@ -64,7 +64,7 @@ def copy_files(model: str, files: Iterable[str], folder: Path) -> None:
             shutil.copyfile(path, folder / file)
 
 
-def point_at_base(adapter: Path, base: Path) -> None:
+def record_base_path(adapter: Path, base: Path) -> None:
     """Record the base's folder: as an absolute path for peft, and as a relative one in case the project is moved."""
     update_json(adapter / ADAPTER_CONFIG, base_model_name_or_path=str(base))
     with suppress(ValueError):  # on Windows, there is no relative path to another drive
@@ -87,7 +87,7 @@ def _save_adapter(model: Any, folder: Path, base: str) -> None:
     update_json(folder / ADAPTER_CONFIG, base_model_name_or_path=repository, revision=commit)
 
 
-def by_name(model: Model, tokenizer: Any, inputs: Path) -> str:
+def resolve_or_save(model: Model, tokenizer: Any, inputs: Path) -> str:
     """Return a name or folder from which each role can load `model`. The caller's object is never modified.
 
     A model whose weights differ from its checkpoint is saved under `inputs`, because an adapter needs a base on disk.
@@ -137,7 +137,7 @@ def _save_input(save: Any, tokenizer: Any, metadata: dict[str, Any], inputs: Pat
         temp = Path(tempfile.mkdtemp(dir=inputs))
     except OSError as error:
         raise UserError(f"cannot write to {inputs.parent}: {error.strerror}.") from error
-    with quietly():
+    with silence_libraries():
         save(temp)
         tokenizer.save_pretrained(temp)
     if metadata:

@@ -12,7 +12,7 @@ from rlhf.config import SharedConfig
 from rlhf.data import template_edits
 from rlhf.data.encoding import Encoder
 from rlhf.data.records import Reply
-from rlhf.data.template import ANSWER, REASONING, ChatTemplate, Refused
+from rlhf.data.template import ANSWER, REASONING, ChatTemplate, TemplateRejected
 from rlhf.errors import UserError
 from rlhf.models.folders import base_of, find_file, pretrained_args, read_config, read_json, reading_model, resolve
 
@@ -58,7 +58,7 @@ def load_encoder(
     *,
     options: Mapping[str, Any] | None = None,
     date: str | None = None,
-    writes: bool = True,
+    generates: bool = True,
 ) -> Encoder:
     """The encoder for a model that is trained or sampled. A decoder that has no chat template gets one.
 
@@ -66,40 +66,44 @@ def load_encoder(
     """
     tokenizer = load_tokenizer(tokenizer or model)
     limit = min(max_length, position_limit(model, tokenizer))
-    if not writes and not tokenizer.chat_template and tokenizer.cls_token:
+    if not generates and not tokenizer.chat_template and tokenizer.cls_token:
         return Encoder(tokenizer, limit)
     if tokenizer.eos_token is None:
         raise UserError(f"{model} cannot write replies: its tokenizer has no end token. Give a causal language model.")
     if tokenizer.chat_template:
-        template = template_edits.for_writing(tokenizer.get_chat_template())
+        template = template_edits.for_generation(tokenizer.get_chat_template())
     else:
         template = ("{{ bos_token }}" if Encoder(tokenizer, limit).start_ids else "") + TEMPLATE
     used = {name: value for name, value in (options or {}).items() if re.search(rf"\b{name}\b", template)}
-    if writes and (unused := sorted(set(options or ()) - set(used))):
+    if generates and (unused := sorted(set(options or ()) - set(used))):
         raise UserError(f"chat_template_kwargs sets {unused[0]}, which the chat template of {model} never reads.")
-    template = template_edits.with_options(servable(model, tokenizer, template), used)
+    template = template_edits.with_options(with_string_content(model, tokenizer, template), used)
     template = template_edits.with_system(template, system) if system else template
     tokenizer.chat_template = template_edits.with_date(template, date) if date else template
     return Encoder(tokenizer, limit)
 
 
-def encoder_for(model: str, config: SharedConfig, tokenizer: Any = None, *, writes: bool = True) -> Encoder:
-    """The encoder for a stage. With `writes=False`, it uses a reward model's scoring template."""
-    options: dict[str, Any] = {"options": config.chat_template_kwargs, "date": config.template_date, "writes": writes}
+def encoder_for(model: str, config: SharedConfig, tokenizer: Any = None, *, generates: bool = True) -> Encoder:
+    """The encoder for a stage. With `generates=False`, it uses a reward model's scoring template."""
+    options: dict[str, Any] = {
+        "options": config.chat_template_kwargs,
+        "date": config.template_date,
+        "generates": generates,
+    }
     encoder = load_encoder(model, config.max_length, config.system, tokenizer, **options)
-    if writes or not encoder.tokenizer.chat_template:
+    if generates or not encoder.tokenizer.chat_template:
         return encoder
     encoder.tokenizer.chat_template = encoder.template.for_scoring()
     return Encoder(encoder.tokenizer, encoder.max_length)
 
 
-def servable(model: str, tokenizer: Any, template: str) -> str:
+def with_string_content(model: str, tokenizer: Any, template: str) -> str:
     """Adapt a template that accepts only content parts to plain strings, and check that it renders both turns."""
     cause = "it does not print a question and its answer"
     for tokenizer.chat_template in (template, template_edits.with_parts(template)):
         try:
             text = ChatTemplate(tokenizer).render([{"role": "user", "content": REASONING}, Reply(ANSWER).message])
-        except Refused as error:
+        except TemplateRejected as error:
             cause = str(error.__cause__)
             continue
         if REASONING in text and ANSWER in text:

@@ -19,7 +19,7 @@ FP32 = 4
 NF4 = 0.5 + 1 / 64  # bytes per weight, including the quantisation constants
 GPU_PROCESS, CPU_PROCESS = 1.0 * GIB, 0.55 * GIB  # CUDA's context and workspaces; Python and its libraries
 # Peak memory over saved activations. On a CPU this also covers attention weights and heap fragmentation.
-GPU_SLACK, CPU_SLACK = 1 / budget.FREE_SHARE, 1.4
+GPU_SLACK, CPU_SLACK = 1 / budget.FREE_FRACTION, 1.4
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def estimate_memory(job: Job, hardware: Hardware) -> Memory:
     trained = [(job.model, job.stage != "reward"), *([(job.critic, False)] if job.critic else [])]
     sizes = [shape.lora_parameters(lora) if lora else shape.parameters(lm_head) for shape, lm_head in trained]
     shards = 1 if lora else hardware.gpus
-    copies = 0 if lora else memory.copy_bytes(job.model.config, sizes[0], dtype, sharded=shards > 1)
+    copies = 0 if lora else memory.weight_copy_bytes(job.model.config, sizes[0], dtype, sharded=shards > 1)
     activations = _activation_bytes(job, hardware, dtype) + copies
     sampling = _sampling_bytes(job, hardware, dtype) + (0 if lora else sizes[0] * dtype.itemsize)
     parts = {
@@ -95,7 +95,9 @@ def _activation_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float
     workers = hardware.workers if config.lora else 1
     size = min(config.micro_batch_tokens or (0 if on_gpu else budget.CPU_TOKENS), step_tokens / workers / hardware.gpus)
     tokens = max(size, lengths.max()) + size * (workers - 1)  # a row is never split
-    token_bytes = memory.pass_bytes(job.model.config, dtype, keeps_layers=not config.activation_checkpointing)
+    token_bytes = memory.activation_bytes(
+        job.model.config, dtype, saves_activations=not config.activation_checkpointing
+    )
     logit_rows = 0 if job.stage == "reward" else min(tokens, GPU_CHUNK if on_gpu else CPU_CHUNK)
     logit_bytes = dtype.itemsize if config.lora and not on_gpu else budget.LOGIT_BYTES  # this softmax is in place
     slack = GPU_SLACK if on_gpu else CPU_SLACK
@@ -108,7 +110,7 @@ def _sampling_bytes(job: Job, hardware: Hardware, dtype: torch.dtype) -> float:
         return 0
     longest = min(job.data.prompts.max(), config.max_length - config.reply_limit)
     tokens = longest + config.samples_per_prompt * config.reply_limit
-    per_prompt = tokens * memory.cache_bytes(job.model.config, dtype)
+    per_prompt = tokens * memory.kv_cache_bytes(job.model.config, dtype)
     if hardware.gpu_memory is not None:
         return 2 * per_prompt
     prepacked = job.model.linear_parameters * dtype.itemsize * (dtype == torch.bfloat16 and not config.quantize)

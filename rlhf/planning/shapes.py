@@ -7,7 +7,7 @@ from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 
 from rlhf.config import LoRA
-from rlhf.models.classes import empty_backbone, widest_layer
+from rlhf.models.classes import empty_backbone, widest_layer_config
 from rlhf.models.folders import base_of, read_adapter_config, read_config
 from rlhf.models.quantized import linear_layers
 from rlhf.models.targets import default_targets
@@ -35,7 +35,13 @@ class ModelShape:
         if "r" in adapter:
             lora = LoRA(adapter["r"], targets=adapter["target_modules"], experts=bool(adapter.get("target_parameters")))
         return cls(
-            base_of(name), widest_layer(config), model.num_parameters(), linear, lora, default_layers, expert_dims
+            base_of(name),
+            widest_layer_config(config),
+            model.num_parameters(),
+            linear,
+            lora,
+            default_layers,
+            expert_dims,
         )
 
     @property

@@ -12,7 +12,7 @@ from rlhf.data.formats.winners import WinnerParser
 from rlhf.data.records import Reply
 from rlhf.data.row import Malformed, Row, Sample, Unusable, is_blank, label, plain, short_repr, shown, text
 from rlhf.data.source import DataSource
-from rlhf.data.splits import Keys, prefix_keys
+from rlhf.data.splits import PrefixKeys, prefix_keys
 from rlhf.errors import UserError
 from rlhf.ratings.votes import LOSS, SAME_MODEL, TIE, WIN, Vote
 
@@ -118,7 +118,7 @@ def _questions(value: Any) -> list[str]:
 
 
 @lru_cache(maxsize=4096)
-def _keys(questions: tuple[str, ...]) -> Keys | None:
+def _keys(questions: tuple[str, ...]) -> PrefixKeys | None:
     if not "".join(questions).strip():
         return None
     return prefix_keys([{"role": "user", "content": text(question)} for question in questions])

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlhf.data.records import Comparison
-from rlhf.data.splits import Keys, past_common_openings, prefix_keys
+from rlhf.data.splits import PrefixKeys, conversation_keys_from, prefix_keys
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 
@@ -84,10 +84,10 @@ class VoteTable:
                     f"{first[:60]!r} and {second[:60]!r}). Check that these are names of models, or rate fewer."
                 )
         firsts, seconds, groups = np.array(numbers, dtype=np.intp).reshape(-1, 3).T
-        turns = [key for key in prompts if isinstance(key, Keys)]
+        turns = [key for key in prompts if isinstance(key, PrefixKeys)]
         if any(len(keys) > 1 for keys in turns):
             merged, leaders = np.arange(count), dict[int, int]()  # the turns of a conversation are one prompt
-            for keys, conversation in zip(turns, past_common_openings(turns), strict=True):
+            for keys, conversation in zip(turns, conversation_keys_from(turns), strict=True):
                 merged[prompts[keys]] = leaders.setdefault(conversation, prompts[keys])
             groups = np.unique(merged[groups], return_inverse=True)[1]
         scores, weights = np.array(amounts).reshape(-1, 2).T

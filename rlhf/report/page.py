@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from rlhf.atomic import own_tag, replacing
+from rlhf.atomic import process_tag, replacing
 from rlhf.data.splits import prefix_keys
 from rlhf.errors import UserError
 from rlhf.evaluation.intervals import credit
@@ -65,7 +65,7 @@ def write_report(
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, own_tag(path)) as draft:
+        with replacing(path, process_tag(path)) as draft:
             draft.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another place with --output.") from error

@@ -11,7 +11,7 @@ PROMPT_KINDS = {True: "chat prompts", False: "raw text"}
 
 
 def _trained_here(rewards: Sequence[Scorer]) -> list[RewardModel]:
-    return [model for scorer in rewards for model in scorer.models if is_calibrated(model.notes)]
+    return [model for scorer in rewards for model in scorer.models if is_calibrated(model.metadata)]
 
 
 def check_prompt_kind(name: str, reward_chat: bool, chat: bool) -> None:
@@ -27,8 +27,8 @@ def check_prompt_kind(name: str, reward_chat: bool, chat: bool) -> None:
 
 def check_rewards(rewards: Sequence[Scorer], chat: bool, require_useful: bool) -> None:
     for model in _trained_here(rewards):
-        check_prompt_kind(f"the reward model {model.name}", model.notes["chat"], chat)
-        held_out = model.notes["held_out"]
+        check_prompt_kind(f"the reward model {model.name}", model.metadata["chat"], chat)
+        held_out = model.metadata["held_out"]
         if require_useful and not held_out["beats_chance"]:
             accuracy = "it gets {accuracy:.0%} ({low:.0%} to {high:.0%}) of {pairs} held-out pairs"
             evidence = (
@@ -49,8 +49,8 @@ def cautions(rewards: Sequence[Scorer], judge: Scorer | None) -> list[str]:
     if judge and set(judge.origins) & set(origins_of(rewards)):
         lines.append("The judge is one of the training rewards, so it is no second opinion.")
     for model in _trained_here(rewards):
-        if not model.notes["held_out"]["beats_chance"]:
+        if not model.metadata["held_out"]["beats_chance"]:
             lines.append("The reward model cannot be told from chance, so a win by it means nothing.")
-        elif not model.notes["held_out"]["beats_length"]:
+        elif not model.metadata["held_out"]["beats_length"]:
             lines.append("The reward model does no better than length alone, so a win may only be a change of length.")
     return list(dict.fromkeys(lines))

@@ -15,17 +15,17 @@ from torch import Tensor
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import Encoder, TokenSequence
 from rlhf.data.records import Prompt, Reply
-from rlhf.data.scoring import data_sequences, scoring_sequences
+from rlhf.data.scoring import scoring_sequences, stored_scoring_sequences
 from rlhf.data.template_edits import with_date
 from rlhf.engine.classifier import Classifier
 from rlhf.engine.distributed import DistributedContext
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
-from rlhf.models.folders import base_of, identity, is_calibrated, pinned, read_config, read_notes, split_revision
+from rlhf.models.folders import base_of, identity, is_calibrated, pinned, read_config, read_metadata, split_revision
 from rlhf.models.loading import classifier_outputs
 from rlhf.models.preflight import check_weights
-from rlhf.models.saving import Model, by_name
-from rlhf.models.tokenizers import load_tokenizer, position_limit, servable
+from rlhf.models.saving import Model, resolve_or_save
+from rlhf.models.tokenizers import load_tokenizer, position_limit, with_string_content
 from rlhf.ratings.elo import POINTS_PER_LOGIT
 
 MAX_LENGTH = 8192  # tokens read by a model that was not trained here, unless its own limit is lower
@@ -50,24 +50,24 @@ class RewardModel:
         config: SharedConfig | None = None,
     ) -> None:
         self._inputs = None if isinstance(model, str | Path) else TemporaryDirectory()
-        self.name = by_name(model, tokenizer, Path(self._inputs.name if self._inputs else ""))
+        self.name = resolve_or_save(model, tokenizer, Path(self._inputs.name if self._inputs else ""))
         self.label, self.logit, self.reply_only = label, logit, reply_only
         self.add_special_tokens = add_special_tokens
         self.config = config or SharedConfig()
         self.shortened = 0  # replies so far that were scored on truncated text
-        self.notes = read_notes(self.name)
+        self.metadata = read_metadata(self.name)
         check_weights(self.name)
         self.column = _column(self.name, label)
-        calibration = self.notes.get("calibration", {})
+        calibration = self.metadata.get("calibration", {})
         self.temperature: float = calibration.get("temperature", 1.0)
         self.offset: float = calibration.get("offset", 0.0)
         tokenizer = load_tokenizer(tokenizer or self.name)
-        limit = min(self.notes.get("max_length", MAX_LENGTH), position_limit(self.name, tokenizer))
+        limit = min(self.metadata.get("max_length", MAX_LENGTH), position_limit(self.name, tokenizer))
         if tokenizer.chat_template:
             template = tokenizer.get_chat_template()
-            if self.config.template_date and not is_calibrated(self.notes):
+            if self.config.template_date and not is_calibrated(self.metadata):
                 template = with_date(template, self.config.template_date)
-            tokenizer.chat_template = servable(self.name, tokenizer, template)
+            tokenizer.chat_template = with_string_content(self.name, tokenizer, template)
             if add_special_tokens and Encoder(tokenizer, limit).start_ids:
                 tokenizer.chat_template = "{{ bos_token }}" + tokenizer.chat_template
         self.encoder = Encoder(tokenizer, limit)
@@ -119,12 +119,14 @@ class RewardModel:
         self, prompt: Prompt, replies: Sequence[Reply], parsed: bool = False
     ) -> tuple[list[TokenSequence], bool]:
         """A sequence for each reply, and whether any text was truncated. Tags in `parsed` replies stay text."""
-        if isinstance(prompt, str) and self.notes.get("chat"):
+        if isinstance(prompt, str) and self.metadata.get("chat"):
             prompt = [{"role": "user", "content": prompt}]
         if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
             prompt = ""
-        sequences, shortened = (scoring_sequences if parsed else data_sequences)(self.encoder, prompt, replies)
-        if not is_calibrated(self.notes) and self.classifier.is_decoder:
+        sequences, shortened = (scoring_sequences if parsed else stored_scoring_sequences)(
+            self.encoder, prompt, replies
+        )
+        if not is_calibrated(self.metadata) and self.classifier.is_decoder:
             sequences = list(map(self._at_last_token, sequences))
         self.shortened += shortened * len(replies)
         return sequences, shortened
@@ -165,7 +167,7 @@ class RewardModel:
 
 def origin_of(name: str) -> str:
     """Identifies a reward model, whatever its weight or label, and after an export too."""
-    return read_notes(name).get("origin") or digest([identity(name)])
+    return read_metadata(name).get("origin") or digest([identity(name)])
 
 
 def _column(name: str, label: str | None) -> int:

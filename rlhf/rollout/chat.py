@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlhf.data.encoding import EncodedPrompt
 from rlhf.data.messages import answered, trimmed
-from rlhf.data.parsing import text_after
+from rlhf.data.parsing import decode_after
 from rlhf.data.records import Message, Prompt
 from rlhf.errors import UserError
 from rlhf.rollout.episode import Episode
@@ -33,7 +33,7 @@ class Conversation:
         def on_token(sampled: Tensor) -> None:
             if (token := int(sampled)) not in policy.stop_ids:
                 tokens.append(token)
-                so_far = text_after(policy.encoder.tokenizer, ids, tokens).rstrip("\ufffd")
+                so_far = decode_after(policy.encoder.tokenizer, ids, tokens).rstrip("\ufffd")
                 show(trimmed(so_far, prompt))
 
         self.replies += 1

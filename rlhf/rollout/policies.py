@@ -15,9 +15,9 @@ from rlhf.data.tally import Tally
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.policy import Policy
 from rlhf.errors import UserError
-from rlhf.models.folders import identity, read_notes, resolve
+from rlhf.models.folders import identity, read_metadata, resolve
 from rlhf.models.names import short_names
-from rlhf.models.preflight import check_weights, check_writes
+from rlhf.models.preflight import check_is_language_model, check_weights
 from rlhf.models.tokenizers import load_encoder
 from rlhf.rollout.config import ReplyConfig
 from rlhf.rollout.episode import Episode
@@ -42,16 +42,18 @@ class PolicySet:
         self.folders, self.names, self.seed = [resolve(model) for model in named.values()], list(named), config.seed
         for folder in self.folders:
             check_weights(folder)
-            check_writes(folder)
-        self.notes = [read_notes(folder) for folder in self.folders]
+            check_is_language_model(folder)
+        self.metadata = [read_metadata(folder) for folder in self.folders]
         self.running = running or SharedConfig()
         template: dict[str, Any] = {"options": config.chat_template_kwargs, "date": self.running.template_date}
         self.encoders = [load_encoder(each, config.max_length, config.system, **template) for each in self.folders]
-        kinds = {notes["chat"] for notes in self.notes if notes}
+        kinds = {metadata["chat"] for metadata in self.metadata if metadata}
         if chat is None and len(kinds) > 1:
             raise UserError("some of these models were trained on chat and some on raw text; choose with --chat.")
         self.chat = kinds != {False} if chat is None else chat
-        trained: dict = next((notes["sampling"] for notes in reversed(self.notes) if "sampling" in notes), {})
+        trained: dict = next(
+            (metadata["sampling"] for metadata in reversed(self.metadata) if "sampling" in metadata), {}
+        )
         self.temperature: float = config.temperature or trained.get("temperature", 1.0)
         room = min(encoder.max_length for encoder in self.encoders) // 2
         self.max_new_tokens: int = config.max_new_tokens or trained.get("max_new_tokens", min(REPLY_TOKENS, room))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from rlhf.atomic import draft_of, flush, replacing
+from rlhf.atomic import temp_path, flush, replacing
 from rlhf.errors import UserError, is_write_failure
 from rlhf.jsonvalues import strict, write_json
 from rlhf.runs.checkpoints import Checkpoint
@@ -51,7 +51,7 @@ class StageWriter(StageFolder):
             lock.release()
 
     def check_owned(self) -> None:
-        others = set(self.folder.glob("*")) - {self.folder / ".lock", draft_of(self.settings_file), self.inputs}
+        others = set(self.folder.glob("*")) - {self.folder / ".lock", temp_path(self.settings_file), self.inputs}
         if self.folder.is_file() or (others and not self.kind):
             raise UserError(f"{self.folder} holds files that are not a run's; choose another output.")
 

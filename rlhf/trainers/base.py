@@ -17,8 +17,8 @@ import torch
 from rlhf.config import SharedConfig, StageConfig
 from rlhf.console import say, working
 from rlhf.data.read import Data
-from rlhf.data.splits import Seen
-from rlhf.data.template_edits import for_writing, without_date
+from rlhf.data.splits import SeenPrompts
+from rlhf.data.template_edits import for_generation, without_date
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.network import Network
 from rlhf.errors import UserError
@@ -26,9 +26,9 @@ from rlhf.jsonvalues import digest
 from rlhf.models.classes import FORMAT_2_WEIGHTS
 from rlhf.models.folders import identity, pinned, split_revision
 from rlhf.models.lineage import save_seen, seen_by
-from rlhf.models.preflight import check_targets, check_weights, check_writes
+from rlhf.models.preflight import check_is_language_model, check_targets, check_weights
 from rlhf.models.quantized import library
-from rlhf.models.saving import Model, by_name
+from rlhf.models.saving import Model, resolve_or_save
 from rlhf.models.tokenizers import encoder_for
 from rlhf.rewards.sources import ScorerLike, model_names, open_judge, open_scorer
 from rlhf.runs.fingerprint import why_not_extended
@@ -46,7 +46,7 @@ class RunContext:
     """What a recipe tells a trainer about the run's other stages, which it checks before any of them trains."""
 
     eval_keys: Collection[int] = ()  # the `prefix_keys` of every stage's eval_data, to keep out of training
-    seen: Seen | None = None  # what earlier models train on, to keep out of the test. Default: what they record
+    seen: SeenPrompts | None = None  # what earlier models train on, to keep out of the test. Default: what they record
     stored: Mapping[str, Any] | None = None  # settings that fix defaults, such as a Hub commit. Default: the output's
     pending: Mapping[str, str] = field(default_factory=dict)  # models still to be trained, and what each starts from
     reply_limit: int | None = None  # the default max_new_tokens, where the model does not record one yet
@@ -89,7 +89,7 @@ class Trainer[C: StageConfig, R: Result](ABC):
         self.stage = StageWriter(self.name, Path(output or f"runs/{self.name}").expanduser(), self.dist.on_main_process)
         self.stored = self.context.stored or self.dist.on_main_process(self.stage.settings_if_begun)
         self.commits: dict[str, str] = {}
-        self.model = self.pin(by_name(model, tokenizer, self.stage.inputs))
+        self.model = self.pin(resolve_or_save(model, tokenizer, self.stage.inputs))
         self.stand_in = self.pin(self.context.pending.get(self.model, self.model))  # of the same shape and tokenizer
         self.ancestors = [self.model]  # the models that shape the result
         check_trackers(self.config.trackers)
@@ -98,12 +98,12 @@ class Trainer[C: StageConfig, R: Result](ABC):
         check_weights(self.stand_in)
         check_targets(self.stand_in, self.config.lora)
         if generates := self.name != "reward":
-            check_writes(self.stand_in)
+            check_is_language_model(self.stand_in)
         day = self.dist.on_main_process(
             lambda: self.config.template_date or self.stage.template_date or str(date.today())
         )
         self.config = replace(self.config, template_date=day)
-        self.encoder = encoder_for(self.stand_in, self.config, tokenizer, writes=generates)
+        self.encoder = encoder_for(self.stand_in, self.config, tokenizer, generates=generates)
 
     def prepare(self, dataset: Dataset, data: Data, eval_data: Data | None) -> None:
         """Read, split and tokenise the data."""
@@ -157,14 +157,14 @@ class Trainer[C: StageConfig, R: Result](ABC):
             metrics | {"data": self.data.summary, "seconds": time.perf_counter() - start}, self.trained_on()
         )
 
-    def save_model(self, network: Network, **notes: Any) -> None:
-        """As the stage's model. The notes go into its rlhf.json."""
+    def save_model(self, network: Network, **metadata: Any) -> None:
+        """As the stage's model. The metadata goes into its rlhf.json."""
         with network.unsharded(saving=True):
-            self.stage.save_model(lambda folder: self.write_model(network, folder, notes))
+            self.stage.save_model(lambda folder: self.write_model(network, folder, metadata))
 
-    def write_model(self, network: Network, folder: Path, notes: dict[str, Any]) -> None:
-        network.save(self.encoder.tokenizer, folder, chat=self.chat, **notes)
-        save_seen(Seen(frozenset(self.trained_on().tolist())) | seen_by(*self.ancestors), folder)
+    def write_model(self, network: Network, folder: Path, metadata: dict[str, Any]) -> None:
+        network.save(self.encoder.tokenizer, folder, chat=self.chat, **metadata)
+        save_seen(SeenPrompts(frozenset(self.trained_on().tolist())) | seen_by(*self.ancestors), folder)
 
     @property
     def policy_config(self) -> C:
@@ -184,7 +184,7 @@ class Trainer[C: StageConfig, R: Result](ABC):
 
     def inputs(self) -> dict[str, Any]:
         """Digests of all that the result depends on, besides the settings."""
-        dated = self.encoder.tokenizer.chat_template and for_writing(self.encoder.tokenizer.chat_template)
+        dated = self.encoder.tokenizer.chat_template and for_generation(self.encoder.tokenizer.chat_template)
         template = dated and without_date(dated)
         return {
             "model": identity(self.model),

@@ -13,15 +13,15 @@ from rlhf.data.messages import prompt_key
 from rlhf.data.read import Data, read_comparisons, read_demonstrations, read_prompt_rows
 from rlhf.data.records import Comparison, Demonstration, PromptRow, Reply
 from rlhf.data.reward_columns import NO_COLUMNS, RewardColumns
-from rlhf.data.scoring import check_scorable, data_sequences
-from rlhf.data.splits import Keys, prefix_keys
+from rlhf.data.scoring import check_scorable, stored_scoring_sequences
+from rlhf.data.splits import PrefixKeys, prefix_keys
 from rlhf.data.tally import Tally
 from rlhf.errors import UserError
 from rlhf.objectives.preference import Win
 from rlhf.rewards.preference_groups import PreferenceGroup, preference_groups
 
 
-def row_keys(row: Any) -> Keys:
+def row_keys(row: Any) -> PrefixKeys:
     """Which decide its split. Plain text has no prompt, and is known by its text."""
     return prefix_keys(row.prompt or row.reply if isinstance(row, Demonstration) else row.prompt)
 
@@ -85,7 +85,7 @@ class Comparisons(Dataset[PreferenceGroup]):
 
     def encode(self, rows: Sequence[Comparison], tally: Tally) -> Iterator[PreferenceGroup]:
         if self.for_reward_model:
-            return preference_groups(rows, partial(data_sequences, self.encoder), tally)
+            return preference_groups(rows, partial(stored_scoring_sequences, self.encoder), tally)
         for row in rows:
             tally.noted.update(self.encoder.remarks(row.prompt, row.replies))
         return preference_groups(rows, self.encoder.alternatives, tally)

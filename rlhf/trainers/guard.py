@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlhf.config import Guard, PPOConfig, out_of_patience
 from rlhf.console import say
 from rlhf.data.splits import Splits
-from rlhf.engine.sharding import gathered, is_sharded, placed_like
+from rlhf.engine.sharding import gather_to_cpu, is_sharded, shard_like
 from rlhf.evaluation.health import significant_change, symptoms, with_disagreement
 from rlhf.evaluation.metrics import columns_of, means_of
 from rlhf.rollout.episode import Episode
@@ -99,10 +99,10 @@ class RewardHackingGuard:
 
     def _keep(self, step: int) -> None:
         self.state["kept"] = step
-        self.best_weights = {name: gathered(parameter).clone() for name, parameter in self.parameters.items()}
+        self.best_weights = {name: gather_to_cpu(parameter).clone() for name, parameter in self.parameters.items()}
 
     def restore(self, state: dict[str, Any], weights: dict[str, Tensor]) -> None:
-        """With sharding, only the main process holds the weights, as after `gathered`."""
+        """With sharding, only the main process holds the weights, as after `gather_to_cpu`."""
         holds = not any(map(is_sharded, self.parameters.values())) or torch.distributed.get_rank() == 0
         self.state, self.best_weights = state, {name: t if holds else t.new_empty(0) for name, t in weights.items()}
 
@@ -110,7 +110,7 @@ class RewardHackingGuard:
     def finish(self) -> dict[str, Any]:
         """Load the best weights into the policy, and return a summary."""
         for name, parameter in self.parameters.items():
-            parameter.copy_(placed_like(self.best_weights[name], parameter))
+            parameter.copy_(shard_like(self.best_weights[name], parameter))
         state = self.state
         return {
             "iterations": state["checked"],

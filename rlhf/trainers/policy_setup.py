@@ -9,9 +9,9 @@ from rlhf.data.read import Data
 from rlhf.engine.policy import Policy
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
-from rlhf.models.folders import identity, read_config, read_notes, split_revision
-from rlhf.models.preflight import check_weights, check_writes
-from rlhf.models.saving import Model, by_name
+from rlhf.models.folders import identity, read_config, read_metadata, split_revision
+from rlhf.models.preflight import check_is_language_model, check_weights
+from rlhf.models.saving import Model, resolve_or_save
 from rlhf.models.tokenizers import load_tokenizer
 from rlhf.rewards.scorer import Scorer, fingerprints, versions
 from rlhf.rewards.sources import ScorerLike, open_judge
@@ -25,11 +25,13 @@ class PolicySetup:
         self.model, self.encoder, self.dist, self.config = trainer.model, trainer.encoder, trainer.dist, trainer.config
         self.given_judge = None if judge is None else trainer.context.open_judge(judge, self.config, prompts)
         self.reference = (
-            self.model if reference is None else trainer.pin(by_name(reference, tokenizer, trainer.stage.inputs))
+            self.model
+            if reference is None
+            else trainer.pin(resolve_or_save(reference, tokenizer, trainer.stage.inputs))
         )
         if self.reference != self.model:
             check_weights(name := trainer.context.pending.get(self.reference, self.reference))
-            check_writes(name)
+            check_is_language_model(name)
             if load_tokenizer(name).get_vocab() != self.encoder.tokenizer.get_vocab():
                 raise UserError(f"the reference {name} has another tokenizer than the policy, so there is no KL.")
 
@@ -53,7 +55,7 @@ class PolicySetup:
 
 def with_max_new_tokens(trainer: Trainer) -> Any:
     """The config with its default filled in: the stored one, or else one that suits the replies in the run's data."""
-    limit = trainer.context.reply_limit or read_notes(trainer.stand_in).get("reply_limit", 0)
+    limit = trainer.context.reply_limit or read_metadata(trainer.stand_in).get("reply_limit", 0)
     by_data = max(min(limit, trainer.encoder.max_length * 3 // 4), MIN_NEW_TOKENS)
     stored = trainer.stored.get("config", {}).get("max_new_tokens")
     return replace(trainer.config, max_new_tokens=trainer.config.max_new_tokens or stored or by_data)

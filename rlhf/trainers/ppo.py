@@ -155,7 +155,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
             "guard": guard and guard.finish(),
             "cautions": cautions(self.rewards, self.setup.judge),
         }
-        self.save_model(models.policy, **self._notes())
+        self.save_model(models.policy, **self._metadata())
         if guard and self.splits.validation and not self.splits.test:
             summary["cautions"] += [REUSED_PROMPTS]
         metrics = verdict_metrics(*evaluation.for_verdict(self.splits.held_out[: config.eval_size], self.stage))
@@ -188,13 +188,13 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         def write(path: Path) -> None:
             if path not in self._saved and path.exists() and (path.is_file() or any(path.iterdir())):
                 raise UserError(f"{path} is not empty; save to a new folder.")
-            self.write_model(self.models.policy, path, self._notes())
+            self.write_model(self.models.policy, path, self._metadata())
             self._saved.add(path)
 
         with self.models.policy.unsharded(saving=True):
             self.dist.on_main_process(lambda: write(Path(folder).expanduser()))
 
-    def _notes(self) -> dict[str, Any]:
+    def _metadata(self) -> dict[str, Any]:
         sampling = {"temperature": self.config.temperature, "max_new_tokens": self.config.reply_limit}
         return {"sampling": sampling, "rewards": origins_of(self.rewards)}
 

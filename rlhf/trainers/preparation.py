@@ -12,9 +12,9 @@ import numpy as np
 import transformers
 
 from rlhf.data.io.arrow import CachedRows, write_cached_rows
-from rlhf.data.io.cache import cached, file_digest, large_files
+from rlhf.data.io.cache import cached, file_digest, large_files_fingerprint
 from rlhf.data.read import Data
-from rlhf.data.splits import Keys, Seen, Splits, past_common_openings, split_rows
+from rlhf.data.splits import PrefixKeys, SeenPrompts, Splits, conversation_keys_from, split_rows
 from rlhf.data.tally import Tally
 from rlhf.data.write import to_json
 from rlhf.errors import UserError
@@ -43,7 +43,7 @@ class Prepared[Item]:
 
 class Keyed(NamedTuple):
     row: Any
-    keys: Keys
+    keys: PrefixKeys
     conversation: int
 
 
@@ -54,7 +54,9 @@ class Preparation[Item]:
     data: Data
     eval_data: Data | None
     eval_keys: Collection[int]  # of prompts that other stages are evaluated on, to keep out of training
-    seen: Seen = field(default_factory=Seen)  # what earlier models were trained on, to keep out of the test
+    seen: SeenPrompts = field(
+        default_factory=SeenPrompts
+    )  # what earlier models were trained on, to keep out of the test
     by_first_turn: bool = False  # split as settings format 2 did, also where many conversations open alike
 
     def __post_init__(self) -> None:
@@ -62,7 +64,9 @@ class Preparation[Item]:
 
     def result(self) -> Prepared[Item]:
         """A file is identified by its bytes, so a cached one is not even parsed. Other data is hashed by row."""
-        files = large_files([self.data] if self.eval_data is None else [self.data, self.eval_data], LARGE_BYTES)
+        files = large_files_fingerprint(
+            [self.data] if self.eval_data is None else [self.data, self.eval_data], LARGE_BYTES
+        )
         if not files and len(self._rows.train) < LARGE_ROWS:
             return self._in_memory()
         contents = files or [self._fields, self._columns, str(self.tally), str(self.eval_tally)]
@@ -88,7 +92,7 @@ class Preparation[Item]:
     def _keyed(self, data: Data, tally: Tally) -> list[Keyed]:
         rows = list(self.dataset.read(data, tally))
         keys = list(map(row_keys, rows))
-        conversations = [each[0] for each in keys] if self.by_first_turn else past_common_openings(keys)
+        conversations = [each[0] for each in keys] if self.by_first_turn else conversation_keys_from(keys)
         return list(map(Keyed, rows, keys, conversations))
 
     @cached_property

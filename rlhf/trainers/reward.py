@@ -50,8 +50,8 @@ class RewardTrainer(Trainer[RewardConfig, RewardResult]):
 
         fit(model, train, Objective(loss, normaliser_for(train)), self.config, self.stage)
         with working("reward: scoring held-out comparisons"):
-            metrics, notes = self._calibrate_and_test(model)
-        self.save_model(model, max_length=self.encoder.max_length, **notes)
+            metrics, metadata = self._calibrate_and_test(model)
+        self.save_model(model, max_length=self.encoder.max_length, **metadata)
         return metrics
 
     def _calibrate_and_test(self, model: Classifier) -> tuple[dict[str, Any], dict[str, Any]]:

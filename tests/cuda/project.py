@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rlhf.models.folders import quietly
+from rlhf.models.folders import silence_libraries
 from tests import tiny
 
 LIBRARIES = ("torch", "triton", "transformers", "peft", "accelerate", "bitsandbytes")
@@ -22,7 +22,7 @@ if __name__ == "__main__":
     print(f"Python {platform.python_version()},", ", ".join(f"{name} {versions.get(name)}" for name in LIBRARIES))
     cards = [torch.cuda.get_device_name(at) for at in range(torch.cuda.device_count())]
     print("GPUs:", ", ".join(cards + ["Apple's"] * torch.mps.is_available()) or "none, so this is only a rehearsal")
-    with quietly():
+    with silence_libraries():
         tiny.save_model(Path("base"))
     tiny.write_rows(Path("answers.jsonl"), tiny.questions(200))
     tiny.write_rows(Path("votes.jsonl"), tiny.pairs(200))

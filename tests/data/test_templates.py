@@ -119,7 +119,7 @@ def test_a_taught_reply_is_parsed_back_and_spelled_markers_stay_text(name):
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_a_reward_model_reads_the_policys_prompt_and_is_read_at_the_last_token_of_the_reply(name, model):
     words, config = templates.tokenizer(name), SharedConfig(max_length=1 << 14)
-    policy, scorer = (encoder_for(model(), config, words, writes=writes) for writes in (True, False))
+    policy, scorer = (encoder_for(model(), config, words, generates=writes) for writes in (True, False))
     scorer.max_length = 1 << 14
     for kind, (prompt, reply, _) in CONVERSATIONS.items():
         (sequence,), _ = scoring_sequences(scorer, prompt, [reply])

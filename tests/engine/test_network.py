@@ -68,7 +68,7 @@ def test_the_attention_kernel_for_gpus_matches_too(kind, model, policy, monkeypa
 
     def by_kernel(self, *arguments):
         build(self, *arguments)
-        self.products = False
+        self.use_bmm = False
 
     monkeypatch.setattr(attention.TreeAttention, "__init__", by_kernel)
     ours = policy(model(kind), lora=None)
@@ -93,7 +93,7 @@ def test_checkpointing_recomputes_although_dropout_is_off(model, policy):
 
 
 def test_a_packed_pass_that_disagrees_gives_way_with_one_line(tmp_path, policy, monkeypatch, capsys):
-    monkeypatch.setattr(attention, "bias_of", lambda visible, dtype: torch.zeros_like(visible, dtype=dtype))
+    monkeypatch.setattr(attention, "mask_to_bias", lambda visible, dtype: torch.zeros_like(visible, dtype=dtype))
     folder = tiny.save_model(tmp_path)
     policy(folder)
     assert_matches_plain(policy(folder, lora=None), tiny.plain_model(folder))
@@ -105,8 +105,8 @@ def test_bf16_keeps_the_precision_of_logits_far_from_zero():
     weight, hidden = torch.randn(300, 16).bfloat16() / 4, torch.randn(50, 16).bfloat16()
     weight[:, 0], hidden[:, 0] = 1, -120
     targets = torch.arange(50)
-    exact = logprobs.picked(hidden.float() @ weight.float().T, targets)[:, 0]
-    assert (logprobs.picked((hidden @ weight.T).float(), targets)[:, 0] - exact).abs().max() > 0.15
+    exact = logprobs.log_probs_and_entropy(hidden.float() @ weight.float().T, targets)[:, 0]
+    assert (logprobs.log_probs_and_entropy((hidden @ weight.T).float(), targets)[:, 0] - exact).abs().max() > 0.15
     head = torch.nn.Linear(16, 300, bias=False)
     head.weight.data = weight
     assert (

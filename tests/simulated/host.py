@@ -29,9 +29,9 @@ class Host:
 def _install(kind):
     global device
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "0"}  # a real card stays out of it
-    from rlhf.models.quantized import import_safely
+    from rlhf.models.quantized import import_bnb_safely
 
-    import_safely()  # so that bitsandbytes takes its kernels for the CPU
+    import_bnb_safely()  # so that bitsandbytes takes its kernels for the CPU
     device = resolve_name(f"tests.simulated.{KINDS[kind]}")()
 
 

@@ -92,13 +92,13 @@ def with_broken(part, function, *arguments):
         "replay": (cuda.Graph, "replay", lambda graph: None),
         "flash": (cuda, "flash", lambda query, *_, **__: query),
     }
-    varlen.varlen_works.cache_clear()
+    varlen.varlen_is_supported.cache_clear()
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(*broken[part])
             return function(*arguments)
     finally:
-        varlen.varlen_works.cache_clear()
+        varlen.varlen_is_supported.cache_clear()
 
 
 @pytest.mark.parametrize(("part", "cause"), [("capture", "failed with"), ("replay", "differs by")])

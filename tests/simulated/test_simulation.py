@@ -49,7 +49,7 @@ def kernels_fetched_on_a_new_mac():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "kernels", hub)
         patch.setattr(ops, "_kernel_load_failed", False)  # as on macOS 26
-        quantized.import_safely.__wrapped__()
+        quantized.import_bnb_safely.__wrapped__()
         ops._get_kernel()
     return fetched
 

@@ -16,7 +16,7 @@ import trl.chat_template_utils  # noqa: F401
 import rlhf.exporting.write
 import rlhf.pipeline  # noqa: F401
 from rlhf.cli import main
-from rlhf.models.quantized import import_safely
+from rlhf.models.quantized import import_bnb_safely
 from tests import tiny
 from tests.trainers.test_runs import metrics
 
@@ -76,7 +76,7 @@ def assert_alike(ours, theirs, title):
 
 
 if __name__ == "__main__":
-    import_safely()
+    import_bnb_safely()
     sys.dont_write_bytecode, rng, before = True, random.Random(0), Path.cwd()
     for number, command in enumerate(COMMANDS):
         unbroken = shutil.copytree(before, before.parent / f"unbroken-{number}")

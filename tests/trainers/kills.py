@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 from rlhf import Guard
-from rlhf.models.quantized import import_safely
+from rlhf.models.quantized import import_bnb_safely
 from rlhf.runs import checkpoints
 from rlhf.trainers import loop
 from tests.trainers.stages import STAGES, trainer
@@ -69,7 +69,7 @@ def attempt(stage, model, folder, prepare=lambda: None):
 
 if __name__ == "__main__":
     model, folder, kills = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-    import_safely()
+    import_bnb_safely()
     for stage in STAGES:
         start = time.perf_counter()
         assert attempt(stage, model, folder / f"whole-{stage}")

@@ -78,7 +78,7 @@ def main(start, folder, sharded=False):
             trainer("ppo", start, folder / name, faulty, **settings, **guard).train()
 
     silent = trainer("ppo", start, folder / "silent", iterations=2, **settings)
-    silent.roles.policy.stop_ids += range(len(silent.encoder.tokenizer) * last)
+    silent.models.policy.stop_ids += range(len(silent.encoder.tokenizer) * last)
     silent.train()
 
     def exhausted(*_, **__):

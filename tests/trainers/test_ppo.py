@@ -104,8 +104,8 @@ def test_losses_and_gradients_match_a_plain_loop(kind, epochs, sft, model):
     iterate(ppo, 2)  # so that policy, reference and critic all differ
     policy, reference = tiny.plain_model(model(kind)), tiny.plain_model(sft(kind).model)
     critic = transformers.AutoModelForSequenceClassification.from_pretrained(model(kind), num_labels=1).eval()
-    ours, theirs = ppo.roles.optimizer.parameters, [*policy.parameters(), *critic.parameters()]
-    recorded, take_step = [], ppo.roles.optimizer.step
+    ours, theirs = ppo.models.optimizer.parameters, [*policy.parameters(), *critic.parameters()]
+    recorded, take_step = [], ppo.models.optimizer.step
 
     def copy_weights(source):
         torch.nn.utils.vector_to_parameters(source, theirs)
@@ -124,7 +124,7 @@ def test_losses_and_gradients_match_a_plain_loop(kind, epochs, sft, model):
         critic.zero_grad()
 
     copy_weights(flat(ours))
-    ppo.roles.optimizer.step = record
+    ppo.models.optimizer.step = record
     rollout = ppo.rollout()
     metrics = ppo.update(rollout)
     losses = plain_loop(ppo, rollout, policy, critic, reference, [compare] * epochs)
@@ -170,7 +170,7 @@ def test_the_reference_stays_the_sft_model(kind, sft):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_four_roles_hold_one_copy_of_the_base_weights(kind, sft, reward):
     ppo = trainer(sft(kind).model, [reward(kind).model])
-    networks = [ppo.roles.policy, ppo.roles.reference, ppo.roles.critic.scorer, ppo.terms[0].model.classifier]
+    networks = [ppo.models.policy, ppo.models.reference, ppo.models.critic.classifier, ppo.terms[0].model.classifier]
     places = [
         {p.data_ptr() for n, p in each.core.base_model.named_parameters() if "lora" not in n} for each in networks
     ]
@@ -187,15 +187,15 @@ def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward)
         **vars(rollout) | {"passages": final, "states": model.classifier.map_sequences(model.classifier.hidden, final)}
     )
     torch.testing.assert_close(
-        ppo.roles.critic.values(at_the_end, range(8), {"model": 0}), rollout.scores, atol=1e-4, rtol=0
+        ppo.models.critic.values(at_the_end, range(8), {"model": 0}), rollout.scores, atol=1e-4, rtol=0
     )
 
-    policy, values = flat(ppo.roles.policy.parameters()), flat(ppo.roles.critic.parameters())
+    policy, values = flat(ppo.models.policy.parameters()), flat(ppo.models.critic.parameters())
     iterate(ppo, 2)
-    assert torch.equal(policy, flat(ppo.roles.policy.parameters()))
-    assert not torch.equal(values, flat(ppo.roles.critic.parameters()))
+    assert torch.equal(policy, flat(ppo.models.policy.parameters()))
+    assert not torch.equal(values, flat(ppo.models.critic.parameters()))
     iterate(ppo)
-    assert not torch.equal(policy, flat(ppo.roles.policy.parameters()))
+    assert not torch.equal(policy, flat(ppo.models.policy.parameters()))
 
 
 @pytest.mark.parametrize("critic", ["separate", "head"])
@@ -254,7 +254,7 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
     iterate(ppo, 120)
     words, ids = ppo.encoder.tokenizer, ppo.splits.train[0][1]
     every = [TokenSequence.of_completion(ids, [token]) for token in range(len(words))]
-    learnt, start = (torch.cat(each.log_probs_of(every))[:, 0] for each in (ppo.roles.policy, ppo.roles.reference))
+    learnt, start = (torch.cat(each.log_probs_of(every))[:, 0] for each in (ppo.models.policy, ppo.models.reference))
     rewards = torch.tensor(has_a(None, [words.decode([t], skip_special_tokens=True) for t in range(len(words))]))
     rewards -= torch.tensor([float(token != words.eos_token_id) for token in range(len(words))])  # for not stopping
     best = (start + rewards / 0.5).log_softmax(0)
@@ -281,7 +281,7 @@ def test_the_adaptive_coefficient_rises_above_the_target_and_falls_below_it(sft)
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_one_empty_reply_a_step_stays_finite_and_is_warned_of(kind, model, tmp_path, capsys):
     ppo = trainer(model(kind), output=tmp_path, iterations=2, prompts_per_iteration=1, samples_per_prompt=1)
-    ppo.roles.policy.stop_ids = list(range(len(ppo.encoder.tokenizer)))
+    ppo.models.policy.stop_ids = list(range(len(ppo.encoder.tokenizer)))
     ppo.train()
     rows = tiny.rows_of(tmp_path / "metrics.jsonl")
     assert [(row["empty"], row["length"], row["skipped"]) for row in rows] == [(1, 1, 0)] * 2
@@ -297,7 +297,7 @@ def test_a_stale_rollout_is_refused_and_a_hand_driven_policy_can_be_saved(sft, t
     ppo.save(tmp_path / "mine")
     expected = tiny.plain_log_probs(tiny.plain_model(tmp_path / "mine"), rollout.sequences[0])[0]
     torch.testing.assert_close(
-        ppo.roles.policy.log_probs_of(rollout.sequences[:1])[0][:, 0], expected, atol=1e-4, rtol=0
+        ppo.models.policy.log_probs_of(rollout.sequences[:1])[0][:, 0], expected, atol=1e-4, rtol=0
     )
 
 

@@ -67,17 +67,17 @@ def test_all_three_stages_learn_on_one_4_bit_base_and_export_as_trained(kind, wh
     assert sft.loss < sft.loss_before - 0.5 and reward.accuracy > 0.9
     config = PPOConfig(iterations=4, max_new_tokens=10, critic="separate", guard=None, learning_rate=3e-3, **SMALL)
     ppo = PPOTrainer(sft.model, rows, config, rewards=[reward.model], output=tmp_path / "ppo")
-    result, roles = ppo.train(), ppo.roles
+    result, roles = ppo.train(), ppo.models
     shared = [
         small_layers(each)
-        for each in (roles.policy, roles.reference, roles.critic.scorer, ppo.terms[0].model.classifier)
+        for each in (roles.policy, roles.reference, roles.critic.classifier, ppo.terms[0].model.classifier)
     ]
     assert shared[0] and all(layers == shared[0] for layers in shared)
     assert abs(metrics(tmp_path / "ppo")[0]["kl"]) < 1e-3 and not tiny.same_weights(sft.model, result.model, 1e-4)
-    assert small_layers(RewardModel(reward.model).scorer)
+    assert small_layers(RewardModel(reward.model).classifier)
     for stage in ("ppo", "reward"):
         assert export(tmp_path / stage, tmp_path / f"served-{stage}").largest_difference < 1e-3
-    assert not small_layers(RewardModel(tmp_path / "served-reward").scorer)
+    assert not small_layers(RewardModel(tmp_path / "served-reward").classifier)
     with pytest.raises(UserError, match="4-bit base"):
         export(tmp_path / "ppo", tmp_path / "adapter", adapter=True)
 

@@ -51,7 +51,7 @@ def test_auto_does_not_choose_a_precision_that_the_model_cannot_bear(sensitive, 
 
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     folder = tiny.save_model(tmp_path, "gpt_neox", edit=sharpen, num_hidden_layers=12)
-    roles = ppo(folder, [tiny.letters], precision="auto").roles
+    roles = ppo(folder, [tiny.letters], precision="auto").models
     assert {roles.policy.dist.dtype, roles.reference.dist.dtype} == {torch.float32 if sensitive else torch.bfloat16}
 
 
@@ -165,4 +165,4 @@ def test_the_default_reply_limit_follows_the_data(tmp_path, monkeypatch):
 def test_messages_stop_at_the_templates_end_token_under_chat_false(tmp_path):
     folder = tiny.save_model(tmp_path, words=templates.tokenizer("qwen2_5"))
     trainer = ppo(folder, [tiny.letters], tiny.pairs(20), chat=False)
-    assert trainer.encoder.tokenizer.convert_tokens_to_ids("<|im_end|>") in trainer.roles.policy.stop_ids
+    assert trainer.encoder.tokenizer.convert_tokens_to_ids("<|im_end|>") in trainer.models.policy.stop_ids

@@ -29,8 +29,8 @@ def test_gradients_match_reinforce_plus_the_language_modelling_loss(estimator, s
     ppo = PPOTrainer(sft().model, tiny.questions(40), config, rewards=[tiny.letters], pretrain_data=TEXTS)
     iterate(ppo, 2)
     policy, reference, gradients = tiny.plain_model(model()), tiny.plain_model(sft().model), []
-    torch.nn.utils.vector_to_parameters(flat(ppo.roles.optimizer.parameters), policy.parameters())
-    ppo.roles.optimizer.step = lambda _: gradients.append(flat(p.grad for p in ppo.roles.optimizer.parameters)) or {}
+    torch.nn.utils.vector_to_parameters(flat(ppo.models.optimizer.parameters), policy.parameters())
+    ppo.models.optimizer.step = lambda _: gradients.append(flat(p.grad for p in ppo.models.optimizer.parameters)) or {}
     metrics = ppo.update(rollout := ppo.rollout())
 
     ours, theirs = (

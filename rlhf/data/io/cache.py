@@ -25,7 +25,7 @@ def file_digest(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def large_files(sources: Iterable[Data], min_bytes: int) -> list[Any] | None:
+def large_files_fingerprint(sources: Iterable[Data], min_bytes: int) -> list[Any] | None:
     """A fingerprint of the settings and file contents, or None unless all are local files totalling `min_bytes`."""
     settings = [as_source(data) for data in sources]
     named = (path for s in settings for path in (*listed(s.path), s.join, s.labeling_config) if path)

@@ -30,7 +30,7 @@ def prepacked(model: nn.Module, dtype: torch.dtype, rows: int, steps: int) -> It
     size = sum(weight.numel() for weight in weights) * dtype.itemsize
     worthwhile = dtype == torch.bfloat16 and all(weight.is_cpu for weight in weights) and steps >= MIN_DECODE_STEPS
     use = worthwhile and size < MAX_MEMORY_FRACTION * psutil.virtual_memory().available and _works()
-    joined = [(group, Joined(group, rows)) for group in groups if use]
+    joined = [(group, FusedLinear(group, rows)) for group in groups if use]
     with patched_forwards({layer: partial(fused.part, i) for group, fused in joined for i, layer in enumerate(group)}):
         yield
 
@@ -52,7 +52,7 @@ def _fusable_groups(module: nn.Module) -> Iterator[list[nn.Module]]:
     yield from ([layer] for layer in linear.values())
 
 
-class Joined:
+class FusedLinear:
     """Several linear layers as one matmul, [x, x A^T] @ [W, B]^T. The first to be called computes all the outputs."""
 
     def __init__(self, layers: Sequence[Any], rows: int) -> None:
@@ -102,4 +102,4 @@ def _works() -> bool:
     layer, x = nn.utils.skip_init(nn.Linear, 24, 40), torch.arange(72.0).view(3, 24).cos()
     layer.weight.data, layer.bias.data = torch.arange(960.0).view(40, 24).sin(), torch.ones(40)
     fallback = "Decoding does not prepack its weights"
-    return matches_plain(lambda: [Joined([layer], 3).part(0, x)], [layer(x)], torch.bfloat16, fallback)
+    return matches_plain(lambda: [FusedLinear([layer], 3).part(0, x)], [layer(x)], torch.bfloat16, fallback)

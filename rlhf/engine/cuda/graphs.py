@@ -8,7 +8,7 @@ from torch import Tensor
 from rlhf.engine.self_check import matches_plain
 
 
-def replayed(step: Callable[[], None], state: Sequence[Tensor], result: Tensor) -> Callable[[], None] | None:
+def capture_if_correct(step: Callable[[], None], state: Sequence[Tensor], result: Tensor) -> Callable[[], None] | None:
     """Run one step and capture it. Returns the graph's replay function if it reproduces `result`, or else None.
 
     `state` holds the tensors that a step both reads and writes, so restoring them lets the same step run again.

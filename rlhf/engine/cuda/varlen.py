@@ -48,7 +48,7 @@ def _supports_gqa() -> bool:
 
 
 @cache
-def varlen_works(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+def varlen_is_supported(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Compare with `TreeAttention` on a prefix tree with grouped heads: with and without a window, with gradients."""
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return False  # the kernel needs half precision, and Ampere or later

@@ -14,7 +14,7 @@ from rlhf.data.read import Data
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
 from rlhf.models.folders import resolve
-from rlhf.models.preflight import check_weights, classifies
+from rlhf.models.preflight import check_weights, is_classifier
 from rlhf.rewards.config import Reward, spelled_out
 from rlhf.rewards.function import RewardFunction, load_function
 from rlhf.rewards.model import RewardModel
@@ -64,7 +64,7 @@ def open_judge(judge: ScorerLike, config: SharedConfig, prompts: Data = ()) -> S
     source, weight = _parse(judge)
     if isinstance(source, Reward) and source.model:
         check_weights(name := resolve(source.model))
-        if not classifies(name):
+        if not is_classifier(name):
             source.check_uses_only("a language model", "rubric")
             source = LanguageModelJudge(name, source.rubric, config)
     scorer = open_scorer((source, weight), config)

@@ -35,7 +35,7 @@ def from_spec(reward: Reward, config: SharedConfig) -> Ensemble:
     specs = [replace(reward, model=name, ensemble=None, combine="mean") for name in reward.models]
     ensemble = Ensemble([model.from_spec(spec, config) for spec in specs], reward.combine)
     for member in ensemble.models if reward.combine == "worst" else []:
-        if not (member.label or is_calibrated(member.notes)):
+        if not (member.label or is_calibrated(member.metadata)):
             raise UserError(
                 f"{member.name} was not trained here, so its scores have an arbitrary offset, and the worst of the "
                 "ensemble would be whichever model's is lowest. Use `combine: mean`."

@@ -15,7 +15,7 @@ OPTIONS = ("label", "logit", "reply_only", "add_special_tokens")
 
 class ModelScorer(Scorer):
     def __init__(self, model: RewardModel) -> None:
-        self.name = model.label or ("model" if is_calibrated(model.notes) else Path(model.name).name)
+        self.name = model.label or ("model" if is_calibrated(model.metadata) else Path(model.name).name)
         self.model, self.models = model, [model]
 
     def score(self, responses: Sequence[Response]) -> list[float]:

@@ -11,7 +11,7 @@ import torch
 from rlhf.engine.budget import SAMPLING
 from rlhf.engine.decoder import TokenSampler
 from rlhf.engine.policy import Policy
-from rlhf.models.layers import adapters_in
+from rlhf.models.layers import cast_adapters
 from rlhf.rollout.sampler import Completion, OnToken, Sampler, SamplingParams
 
 type Prompts = Sequence[list[int]]
@@ -59,7 +59,7 @@ class LocalSampler(Sampler):
         policy, rngs = self.policy, [np.random.default_rng([*seed, n]) for seed in seeds for n in range(params.samples)]
         uniforms = np.stack([rng.random(params.max_new_tokens, np.float32) for rng in rngs])
         tokens = TokenSampler(uniforms, policy.dist.device, params.temperature)
-        with policy.dist.autocast(), adapters_in(policy.core, policy.dist.dtype):
+        with policy.dist.autocast(), cast_adapters(policy.core, policy.dist.dtype):
             self.decode(prompts, params.samples, tokens, on_token)
         return list(map(self._up_to_stop, tokens.ids.tolist(), tokens.log_probs.cpu().numpy()))
 

@@ -35,7 +35,7 @@ class PackedSampler(LocalSampler):
         def fill(batch: list[int]) -> Tensor:
             row = pack([arrays[at] for at in batch], policy.shares_prefixes)
             indices = policy.tensor(np.stack([np.pad(path, (0, longest - len(path)), "edge") for path in row.paths]))
-            attend = cache.filling(policy.attend_over(row), slice(batch[0], batch[-1] + 1), indices)
+            attend = cache.prefill_attention(policy.attend_over(row), slice(batch[0], batch[-1] + 1), indices)
             with policy.dist.autocast():
                 return policy.run_row(policy.tensor(row.ids), policy.tensor(row.positions), attend)[indices[:, -1]]
 

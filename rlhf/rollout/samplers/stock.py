@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rlhf.data.encoding import TokenSequence
 from rlhf.engine.decoder import TokenSampler, schedule_for
 from rlhf.engine.policy import Policy
-from rlhf.models.folders import quietly
+from rlhf.models.folders import silence_libraries
 from rlhf.rollout.sampler import OnToken
 from rlhf.rollout.samplers.local import LocalSampler, Prompts
 
@@ -74,7 +74,7 @@ class GenerateSampler(LocalSampler):
                 on_token(sampled)
             return torch.full_like(logits, -torch.inf).scatter_(1, sampled[:, None], 0.0)
 
-        with quietly(), policy.stock_attention_restored():
+        with silence_libraries(), policy.stock_attention_restored():
             policy.core.generate(
                 ids, attention_mask=mask, max_new_tokens=tokens.steps, do_sample=False, logits_processor=[choose]
             )
