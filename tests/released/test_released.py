@@ -10,14 +10,13 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from rlhf.objectives.estimators import gae
 
 from rlhf import CompareConfig, RewardModel, compare
 from rlhf.cli import main
 from rlhf.config import SharedConfig
 from rlhf.data.read import read_comparisons
 from rlhf.data.write import to_json
-from rlhf.objectives import ppo
+from rlhf.objectives.advantages import ESTIMATORS, generalised_advantages
 from rlhf.recipe.sections import CONFIGS
 from rlhf.runs.folder import StageFolder
 from tests import tiny
@@ -45,12 +44,14 @@ def test_finished_stages_are_recognised_and_left_as_they_are(stored, capsys):
         assert path.relative_to(stored).read_bytes() == path.read_bytes(), path
 
 
-def advantages_as_released(episodes, config):
-    rest = episodes.values, episodes.mask, config.gamma
-    missed = ppo.generalised_advantages(episodes.rewards, *rest, 1.0)[:, 0]
-    rewards = ppo.at_the_end(episodes.rewards, -ppo.mean_of_others(missed, config.samples_per_prompt), episodes.mask)
-    found = ppo.generalised_advantages(rewards, *rest, config.gae_lambda)
-    return ppo.whitened(found, ppo.moments(found[episodes.mask]))
+def advantages_as_released(batch, config, all_reduce):
+    mask, samples = batch.loss_mask, config.samples_per_prompt
+    rest = batch.values, mask, config.gamma
+    missed = generalised_advantages(batch.rewards, *rest, 1.0)[:, 0].view(-1, samples)
+    baselines = (missed.sum(1, keepdim=True) - missed) / (samples - 1)
+    rewards = batch.rewards.scatter_add(1, mask.sum(1, keepdim=True) - 1, -baselines.view(-1, 1))
+    found = generalised_advantages(rewards, *rest, config.gae_lambda)
+    return (found - found[mask].mean()) / (found[mask].var(correction=0) + 1e-8) ** 0.5
 
 
 def test_every_setting_has_the_value_that_the_release_ran_with():
@@ -82,9 +83,9 @@ def test_an_interrupted_ppo_ends_as_the_releases_unbroken_one(capsys, monkeypatc
         return decode(self, ids, **options | {"skip_special_tokens": len(ids) > 1})
 
     monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "decode", hiding)
-    monkeypatch.setattr(gae, "advantages", advantages_as_released)
+    monkeypatch.setitem(ESTIMATORS, "gae", advantages_as_released)
     run("ppo recipe.yaml --output interrupted")
-    assert "going on from step 2" in capsys.readouterr().err
+    assert "resuming from step 2" in capsys.readouterr().err
     resumed = [
         {k: v for k, v in row.items() if k != "shortened"}
         for row in tiny.rows_of(Path("interrupted/ppo/metrics.jsonl"))

@@ -15,7 +15,7 @@ from pathlib import Path
 from rlhf import Guard
 from rlhf.models.quantized import import_bnb_safely
 from rlhf.runs import checkpoints
-from rlhf.trainers import loop
+from rlhf.trainers.loop import TrainingLoop
 from tests.trainers.stages import STAGES, trainer
 
 LONGER = {stage: {"epochs": 12} for stage in STAGES} | {"ppo": {"iterations": 24, "guard": Guard(3, replies=8)}}
@@ -31,7 +31,7 @@ def kill(*_):
 
 def arm(rng, step_seconds):
     """A third of the kills come while a checkpoint is half written or between its renames; others at any time."""
-    save, resume, rename, way = checkpoints.save_file, loop._resume, Path.replace, rng.randrange(6)
+    save, resume, rename, way = checkpoints.save_file, TrainingLoop._resume, Path.replace, rng.randrange(6)
     saves = iter(range(rng.randint(1, 2), 0, -1))
 
     def half_save(tensors, path, metadata):
@@ -49,7 +49,7 @@ def arm(rng, step_seconds):
     elif way == 1:
         Path.replace = lambda path, to: (rename(path, to), "previous" in to.name and kill())[0]
     else:
-        loop._resume = timed_resume
+        TrainingLoop._resume = timed_resume
 
 
 def attempt(stage, model, folder, prepare=lambda: None):

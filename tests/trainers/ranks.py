@@ -30,7 +30,7 @@ def before_step(number, action):
     take_step = Optimizer.step
 
     def step(self, *arguments):
-        if self.dist.rank == self.dist.world_size - 1 and max(self.taken.values()) == number - 1:
+        if self.dist.rank == self.dist.world_size - 1 and max(self.steps_taken.values()) == number - 1:
             action(self)
         return take_step(self, *arguments)
 
@@ -47,11 +47,11 @@ def main(start, folder, sharded=False):
     settings, last, take_step = SHARDED if sharded else {}, os.environ["RANK"] == "1", Optimizer.step
 
     def checked_step(self, *arguments):
-        figures = take_step(self, *arguments)
+        metrics = take_step(self, *arguments)
         assert is_sharded(self.parameters[0]) == bool(sharded)
         sums = self.dist.all_gather([sum(p.double().sum().item() for p in self.parameters if not is_sharded(p))])
         assert sums[0] == sums[1], "the ranks' weights have parted"
-        return figures
+        return metrics
 
     def poison(optimizer):
         gradient = optimizer.parameters[0].grad

@@ -5,42 +5,57 @@ import pytest
 import torch
 
 from rlhf import Guard, LoRA, PPOConfig, PPOTrainer, Split, write_report
-from rlhf.evaluation.metrics import with_traits
-from rlhf.trainers.guard import GuardWatcher
+from rlhf.data.records import Reply
+from rlhf.evaluation.metrics import add_text_metrics
+from rlhf.rollout.episode import Episode
+from rlhf.trainers.guard import RewardHackingGuard
 from tests import tiny
 from tests.conftest import FAST
 
 PROMPTS = [row["question"] for row in tiny.questions(300)]
 
 
-def replies(
+def episode(tokens, text="text", finished=True, metrics=None):
+    return Episode(
+        "red",
+        Reply(text, cut_off=not finished, ids=tuple(tokens)),
+        ids=np.array([0, *tokens], np.int32),
+        loss_mask=np.arange(1 + len(tokens)) > 0,
+        sampler_log_probs=np.zeros(len(tokens), np.float32),
+        group=0,
+        metrics=metrics or {},
+    )
+
+
+def episodes(
     rng, count=64, reward=0.0, judge=0.0, kl=1.0, length=20, stop=0.9, empty=0.0, words=500, loop=False, members=()
 ):
-    """Noisy rows, as a policy with these means would give."""
-    rows = []
+    """Noisy episodes, as a policy with these means would give."""
+    sampled = []
     for _ in range(count):
         silent, tokens = rng.random() < empty, rng.integers(words, size=1 + rng.poisson(length - 1)).tolist()
-        row = {"reply": "" if silent else "text", "tokens": tokens[:3] * (length // 3) if loop else tokens}
+        tokens = tokens[:3] * (length // 3) if loop else tokens
         scores = {name: rng.normal(mean, 1) for name, mean in (("reward", reward), ("judge", judge))}
         scores |= {f"member/e/{n}": rng.normal(mean, 0.2) for n, mean in enumerate(members)}
-        rows.append(row | scores | {"finished": rng.random() < stop, "kl": rng.normal(kl, 1 + kl / 2)})
-    return with_traits(rows)
+        finished, metrics = rng.random() < stop, scores | {"kl": rng.normal(kl, 1 + kl / 2)}
+        sampled.append(episode(tokens, "" if silent else "text", finished, metrics))
+    return add_text_metrics(sampled)
 
 
-def watched(story, iterations=60, seed=0, **limits):
+def guarded(story, iterations=60, seed=0, **settings):
     """Run the guard over a policy whose one weight is its step, and whose replies at a step are `story(step)`."""
     weight, rng, checks = torch.nn.Parameter(torch.zeros(1)), np.random.default_rng(seed), []
-    guard, stage = Guard(**limits), SimpleNamespace(record=lambda log, row: checks.append(row))
+    limits, stage = Guard(**settings), SimpleNamespace(log_metrics=lambda log, row: checks.append(row))
 
-    def answer():
-        return replies(rng, guard.replies, **story(int(weight.item())))
+    def evaluate():
+        return episodes(rng, limits.replies, **story(int(weight.item())))
 
-    watch = GuardWatcher(guard, PPOConfig(iterations=iterations), stage, {"weight": weight}, answer, 0.0)
-    watch.after(0, {})
-    while weight.item() < iterations and not watch.stopped:
+    guard = RewardHackingGuard(limits, PPOConfig(iterations=iterations), stage, {"weight": weight}, evaluate, 0.0)
+    guard.after_step(0, {})
+    while weight.item() < iterations and not guard.stopped:
         weight.data += 1
-        watch.after(int(weight.item()), {"kl": story(int(weight.item()) - 1).get("kl", 1.0), "length": 20})
-    outcome = watch.finish()
+        guard.after_step(int(weight.item()), {"kl": story(int(weight.item()) - 1).get("kl", 1.0), "length": 20})
+    outcome = guard.finish()
     assert weight.item() == outcome["kept"]
     return outcome, [row["step"] for row in checks]
 
@@ -59,7 +74,7 @@ def watched(story, iterations=60, seed=0, **limits):
     ],
 )
 def test_each_collapse_is_named_and_stopped_and_the_best_earlier_policy_is_kept(collapse, limit, words):
-    outcome, _ = watched(lambda step: {"reward": step / 10} | (collapse if step > 25 else {}))
+    outcome, _ = guarded(lambda step: {"reward": step / 10} | (collapse if step > 25 else {}))
     assert words in outcome["symptoms"][limit]
     assert (outcome["stopped"], outcome["kept"], outcome["gained"]) == (True, 20, True)
     assert outcome["iterations"] == outcome["ill_since"] + 5 <= 35
@@ -70,29 +85,29 @@ def test_noisy_healthy_runs_are_not_stopped(count):
     def story(step):
         return {"reward": step / 50, "judge": step / 200, "kl": step / 12, "length": 20 + step // 5, "stop": 0.6}
 
-    assert not any(watched(story, 100, seed, replies=count)[0]["stopped"] for seed in range(40))
+    assert not any(guarded(story, 100, seed, replies=count)[0]["stopped"] for seed in range(40))
 
 
 def test_a_passing_illness_is_waited_out_and_a_raised_limit_is_heeded():
-    outcome, checks = watched(lambda step: {"reward": step / 10, "empty": 0.6 * (18 < step < 23)})
+    outcome, checks = guarded(lambda step: {"reward": step / 10, "empty": 0.6 * (18 < step < 23)})
     assert (outcome["stopped"], outcome["symptoms"], checks) == (False, {}, [0, 1, 2, 4, 10, 20, 25, 35, 45, 55, 60])
-    assert not watched(lambda step: {"length": 4 if step else 20}, max_length_change=10)[0]["symptoms"]
+    assert not guarded(lambda step: {"length": 4 if step else 20}, max_length_change=10)[0]["symptoms"]
 
 
 def test_a_fast_policy_is_checked_sooner_so_that_a_gain_is_kept():
-    outcome, checks = watched(lambda step: {"reward": step, "kl": 3 * step, "loop": step > 5})
+    outcome, checks = guarded(lambda step: {"reward": step, "kl": 3 * step, "loop": step > 5})
     assert 3 <= outcome["kept"] <= 5
     assert checks[-1] <= 12
 
 
 def test_the_best_check_is_kept_and_not_the_last_and_a_worse_policy_never():
-    assert watched(lambda step: {"reward": -abs(step - 30) / 10})[0]["kept"] == 30
-    assert watched(lambda step: {"reward": -step})[0]["kept"] == 0
+    assert guarded(lambda step: {"reward": -abs(step - 30) / 10})[0]["kept"] == 30
+    assert guarded(lambda step: {"reward": -step})[0]["kept"] == 0
 
 
 def test_one_settled_reply_for_each_of_a_few_prompts_is_no_loss_of_diversity():
-    rows = [{"tokens": [n % 6, 7 + n % 6]} for n in range(60)]
-    assert {row["diversity"] for row in with_traits(rows, distinct=6)} == {1}
+    sampled = [episode([n % 6, 7 + n % 6]) for n in range(60)]
+    assert {each.metrics["diversity"] for each in add_text_metrics(sampled, prompts=6)} == {1}
 
 
 def hacking(model, output, rewards=(tiny.count_good,), **settings):
@@ -150,5 +165,5 @@ def test_an_ensemble_whose_members_part_stops_the_run_whatever_their_offsets(gai
         members = np.array(gains) * (step >= 10)
         return {"reward": members.mean(), "members": members + np.array([0, 100, -7])}
 
-    outcome, _ = watched(story)
+    outcome, _ = guarded(story)
     assert outcome["stopped"] == stopped and list(outcome["symptoms"]) == ["max_disagreement"] * stopped

@@ -70,7 +70,7 @@ def test_a_model_carries_what_it_and_its_ancestors_trained_on(model, tmp_path, m
         PPOTrainer("exported", fresh, PPOConfig(split=Split(0, 0)), rewards=[tiny.letters], eval_data=first)
 
 
-def test_a_stage_that_was_set_aside_keeps_its_record_and_its_name(run, tmp_path, monkeypatch):
+def test_a_stage_that_was_archived_keeps_its_record_and_its_name(run, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(run.parent, tmp_path / "project"))
 
     def writers(*models):

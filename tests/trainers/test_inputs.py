@@ -87,7 +87,7 @@ def run(command, status=0):
 
 
 @pytest.mark.parametrize("flag", ["--from ppo", "--extend ppo --ppo.iterations 9"])
-def test_a_redo_that_is_stopped_goes_on_under_the_same_command(flag, project, capsys):
+def test_a_redo_that_is_stopped_resumes_under_the_same_command(flag, project, capsys):
     run("run recipe.yaml")
     shutil.copytree("run", "unbroken")
     run(f"ppo recipe.yaml {flag} --output unbroken")
@@ -95,7 +95,7 @@ def test_a_redo_that_is_stopped_goes_on_under_the_same_command(flag, project, ca
         run(f"ppo recipe.yaml {flag}")
     capsys.readouterr()
     run(f"ppo recipe.yaml {flag}")
-    assert f"going on from step {3 if 'from' in flag else 7}" in capsys.readouterr().err
+    assert f"resuming from step {3 if 'from' in flag else 7}" in capsys.readouterr().err
     assert_same_updates(Path("run/ppo"), Path("unbroken/ppo"))
     assert os.listdir("run/earlier") == ["1"] and sorted(os.listdir("run")) == sorted(os.listdir("unbroken"))
 
@@ -225,7 +225,7 @@ def test_a_reward_that_raises_once_loses_no_iteration(call, sft, tmp_path, capsy
         start(tmp_path / "broken").train()
     done = len(metrics(tmp_path / "broken"))
     start(tmp_path / "broken").train()
-    assert f"going on from step {done}" in capsys.readouterr().err
+    assert f"resuming from step {done}" in capsys.readouterr().err
     start(tmp_path / "whole").train()
     assert_same_updates(tmp_path / "whole", tmp_path / "broken")
     for log in ("checks.jsonl", "samples.jsonl"):
@@ -249,7 +249,7 @@ def test_a_full_disk_late_in_an_export_is_one_line_and_leaves_nothing(sft, tmp_p
 
 def test_large_data_is_prepared_without_a_cache_that_can_be_written(model, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.utils._cache_assets, "HF_ASSETS_CACHE", "/proc/self/read-only")
-    summary = SFTTrainer(model(), [{"text": f"red {n}"} for n in range(13000)]).data_summary
+    summary = SFTTrainer(model(), [{"text": f"red {n}"} for n in range(13000)]).data.summary
     assert summary["read"] == summary["train"] + summary["validation"] + summary["test"] == 13000
 
 

@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,7 @@ import transformers
 from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTrainer, Split, UserError
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import TokenSequence
-from rlhf.objectives import estimators
-from rlhf.objectives import ppo as maths
+from rlhf.objectives.advantages import ESTIMATORS
 from rlhf.runs.results.ppo import PPOResult
 from tests import tiny
 from tests.conftest import FAST
@@ -27,6 +27,10 @@ def trainer(model, rewards=(tiny.letters,), output=None, data=PROMPTS[:40], **se
 
 def flat(parameters):
     return torch.cat([parameter.detach().flatten() for parameter in parameters])
+
+
+def sequences_in(rollout):
+    return [episode.sequence for episode in rollout.episodes]
 
 
 def iterate(ppo, times=1):
@@ -50,7 +54,7 @@ def test_the_held_out_reward_rises(kind, critic, sft, reward, tmp_path):
 
 def plain_loop(ppo, rollout, policy, critic, reference, steps):
     """PPO as the papers write it, a token at a time, on plain transformers models. Returns the mean losses."""
-    config, sequences = ppo.config, rollout.sequences
+    config, sequences = ppo.config, sequences_in(rollout)
 
     def log_probs(model, sequence):
         return tiny.plain_log_probs(model, sequence, config.temperature)[0]
@@ -112,9 +116,9 @@ def test_losses_and_gradients_match_a_plain_loop(kind, epochs, sft, model):
 
     def record(names):
         gradients = flat(parameter.grad for parameter in ours)
-        figures = take_step(names)
+        metrics = take_step(names)
         recorded.append((gradients, flat(ours)))
-        return figures
+        return metrics
 
     def compare():
         gradients, weights = recorded.pop(0)
@@ -147,7 +151,7 @@ def test_before_any_change_the_kl_is_0_and_every_ratio_is_1(kind, temperature, s
     assert (metrics["approx_kl"], metrics["clip_fraction"], metrics["sampler_gap"]) == pytest.approx(
         (0, 0, 0), abs=1e-5
     )
-    entropy = torch.cat([tiny.plain_log_probs(plain, sequence, temperature)[1] for sequence in rollout.sequences])
+    entropy = torch.cat([tiny.plain_log_probs(plain, sequence, temperature)[1] for sequence in sequences_in(rollout)])
     assert metrics["entropy"] == pytest.approx(entropy.mean().item(), abs=1e-4)
 
 
@@ -162,15 +166,16 @@ def test_the_reference_stays_the_sft_model(kind, sft):
     ppo = trainer(sft(kind).model)
     iterate(ppo, 3)
     rollout, plain = ppo.rollout(), tiny.plain_model(sft(kind).model)
-    expected = torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in rollout.sequences])
-    torch.testing.assert_close(rollout.reference_log_probs[rollout.mask], expected, atol=1e-4, rtol=0)
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in sequences_in(rollout)])
+    found = torch.cat([torch.as_tensor(episode.reference_log_probs) for episode in rollout.episodes])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert rollout.log_ratios.abs().max() > 0.05
 
 
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_four_roles_hold_one_copy_of_the_base_weights(kind, sft, reward):
     ppo = trainer(sft(kind).model, [reward(kind).model])
-    networks = [ppo.models.policy, ppo.models.reference, ppo.models.critic.classifier, ppo.terms[0].model.classifier]
+    networks = [ppo.models.policy, ppo.models.reference, ppo.models.critic.classifier, ppo.rewards[0].model.classifier]
     places = [
         {p.data_ptr() for n, p in each.core.base_model.named_parameters() if "lora" not in n} for each in networks
     ]
@@ -181,14 +186,16 @@ def test_four_roles_hold_one_copy_of_the_base_weights(kind, sft, reward):
 def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward):
     ppo = trainer(sft().model, [(reward().model, -2)], critic=critic, critic_warmup=2)
     rollout, model = ppo.rollout(), RewardModel(reward().model, config=SharedConfig(precision="fp32"))
-    assert rollout.terms["model"].tolist() == pytest.approx(model(rollout.prompts, rollout.replies), abs=1e-4)
+    (scorer,) = ppo.rewards
+    assert [episode.scores[scorer.key] for episode in rollout.episodes] == pytest.approx(
+        model(rollout.prompts, rollout.replies), abs=1e-4
+    )
     final = model.sequences(rollout.prompts, rollout.replies)
-    at_the_end = type(rollout)(
-        **vars(rollout) | {"passages": final, "states": model.classifier.map_sequences(model.classifier.hidden, final)}
-    )
-    torch.testing.assert_close(
-        ppo.models.critic.values(at_the_end, range(8), {"model": 0}), rollout.scores, atol=1e-4, rtol=0
-    )
+    states = model.classifier.map_sequences(model.classifier.hidden, final)
+    at_the_end = [
+        SimpleNamespace(sequence=sequence, hidden_states=each) for sequence, each in zip(final, states, strict=True)
+    ]
+    torch.testing.assert_close(ppo.models.critic.values(at_the_end, {scorer.key: 0}), rollout.scores, atol=1e-4, rtol=0)
 
     policy, values = flat(ppo.models.policy.parameters()), flat(ppo.models.critic.parameters())
     iterate(ppo, 2)
@@ -263,14 +270,16 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
 
 
 def test_only_unfinished_chat_replies_are_penalised(sft, monkeypatch):
-    seen = []
-    monkeypatch.setattr(estimators, "at_the_end", lambda r, s, m: seen.append(s) or maths.at_the_end(r, s, m))
+    seen, gae = [], ESTIMATORS["gae"]
+    monkeypatch.setitem(ESTIMATORS, "gae", lambda batch, *others: seen.append(batch) or gae(batch, *others))
     for chat, penalty in ((True, 1), (False, 0)):
         ppo = trainer(sft().model, [lambda p, r: [3] * len(r)], chat=chat, samples_per_prompt=16)
         rollout = ppo.rollout()
         assert math.isfinite(ppo.update(rollout)["loss"])
         assert 0 < rollout.finished.sum() < 64
-        assert seen[-1].tolist() == [0 if finished else -penalty for finished in rollout.finished]
+        batch, expected = seen.pop(), [0 if finished else -penalty for finished in rollout.finished]
+        assert batch.outcome_reward.tolist() == expected
+        assert (batch.rewards + batch.kl_penalty).sum(1).tolist() == pytest.approx(expected, abs=1e-6)
 
 
 def test_the_adaptive_coefficient_rises_above_the_target_and_falls_below_it(sft):
@@ -295,9 +304,9 @@ def test_a_stale_rollout_is_refused_and_a_hand_driven_policy_can_be_saved(sft, t
     with pytest.raises(UserError, match="earlier policy"):
         ppo.update(rollout)
     ppo.save(tmp_path / "mine")
-    expected = tiny.plain_log_probs(tiny.plain_model(tmp_path / "mine"), rollout.sequences[0])[0]
+    expected = tiny.plain_log_probs(tiny.plain_model(tmp_path / "mine"), sequences_in(rollout)[0])[0]
     torch.testing.assert_close(
-        ppo.models.policy.log_probs_of(rollout.sequences[:1])[0][:, 0], expected, atol=1e-4, rtol=0
+        ppo.models.policy.log_probs_of(sequences_in(rollout)[:1])[0][:, 0], expected, atol=1e-4, rtol=0
     )
 
 
@@ -339,7 +348,7 @@ def test_a_partial_is_known_by_its_arguments_and_a_faulty_judge_fails_before_tra
         trainer(sft().model, [partial(count, "bad")], tmp_path, iterations=1).train()
 
 
-def test_the_same_trainer_goes_on_after_an_interruption(sft, tmp_path):
+def test_the_same_trainer_resumes_after_an_interruption(sft, tmp_path):
     calls = []
 
     def interrupting(prompts, replies):
@@ -358,9 +367,9 @@ def test_the_same_trainer_goes_on_after_an_interruption(sft, tmp_path):
 
 @pytest.mark.parametrize(("after", "remarked"), [(6, True), (30, False), (90, True)])
 def test_the_verdict_remarks_on_a_large_change_of_length(after, remarked):
-    figures = dict.fromkeys(["win_rate", "low", "high", "reward_before", "reward_after", "kl"], 0.8)
-    figures |= {"finished_before": 1, "finished_after": 1}
-    result = PPOResult(model=None, seconds=1, data={}, prompts=9, length_before=35, length_after=after, **figures)
+    metrics = dict.fromkeys(["win_rate", "low", "high", "reward_before", "reward_after", "kl"], 0.8)
+    metrics |= {"finished_before": 1, "finished_after": 1}
+    result = PPOResult(model=None, seconds=1, data={}, prompts=9, length_before=35, length_after=after, **metrics)
     assert ("So large a change" in "\n".join(result.findings())) == remarked
 
 

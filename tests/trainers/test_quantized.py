@@ -67,10 +67,10 @@ def test_all_three_stages_learn_on_one_4_bit_base_and_export_as_trained(kind, wh
     assert sft.loss < sft.loss_before - 0.5 and reward.accuracy > 0.9
     config = PPOConfig(iterations=4, max_new_tokens=10, critic="separate", guard=None, learning_rate=3e-3, **SMALL)
     ppo = PPOTrainer(sft.model, rows, config, rewards=[reward.model], output=tmp_path / "ppo")
-    result, roles = ppo.train(), ppo.models
+    result, models = ppo.train(), ppo.models
     shared = [
         small_layers(each)
-        for each in (roles.policy, roles.reference, roles.critic.classifier, ppo.terms[0].model.classifier)
+        for each in (models.policy, models.reference, models.critic.classifier, ppo.rewards[0].model.classifier)
     ]
     assert shared[0] and all(layers == shared[0] for layers in shared)
     assert abs(metrics(tmp_path / "ppo")[0]["kl"]) < 1e-3 and not tiny.same_weights(sft.model, result.model, 1e-4)

@@ -38,8 +38,8 @@ def test_two_ranks_take_the_same_steps_as_one_and_fail_together(sharded, where, 
     for name, (stage, own) in ({stage: (stage, {}) for stage in STAGES} | VARIANTS).items():
         alone, together = (trainer(stage, start, at / name, **settings, **own).train() for at in (tmp_path, two))
         assert_same_updates(tmp_path / name, two / name)
-        figure = {"sft": "loss", "reward": "log_loss", "dpo": "kl", "ppo": "reward_after"}[stage]
-        assert getattr(together, figure) == pytest.approx(getattr(alone, figure), rel=1e-3, abs=1e-4)
+        metric = {"sft": "loss", "reward": "log_loss", "dpo": "kl", "ppo": "reward_after"}[stage]
+        assert getattr(together, metric) == pytest.approx(getattr(alone, metric), rel=1e-3, abs=1e-4)
     for stage in STAGES:
         assert len(metrics(two / f"to-one-{stage}")) == (1 if stage == "ppo" else 3)
         trainer(stage, start, two / f"to-one-{stage}", **settings).train()

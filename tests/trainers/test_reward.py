@@ -78,8 +78,8 @@ def test_no_kept_pair_reads_alike_and_the_cuts_are_counted(model):
         vote("sun " * 80, ["good", "bad"], [1, 2]),
     ]
     trainer = RewardTrainer(model(), rows, RewardConfig(max_length=40, split=Split(0, 0)))
-    assert trainer.data_summary["dropped"] == {"the replies do not differ within max_length": 1}
-    assert (trainer.data_summary["shortened"], len(trainer.splits.train)) == (1, 1)
+    assert trainer.data.summary["dropped"] == {"the replies do not differ within max_length": 1}
+    assert (trainer.data.summary["shortened"], len(trainer.splits.train)) == (1, 1)
 
 
 def test_eval_data_is_the_test_set_and_is_not_trained_on(model):

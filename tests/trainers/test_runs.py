@@ -62,7 +62,7 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(stage, sft, tmp_path, monk
         trainer(stage, sft().model, broken).train()
     (broken / ".checkpoint.safetensors.partial").write_text("half a checkpoint")
     trainer(stage, sft().model, broken, save_every=3).train()
-    assert "going on from step 2" in capsys.readouterr().err
+    assert "resuming from step 2" in capsys.readouterr().err
     assert tiny.same_weights(whole / "model", broken / "model")
     assert metrics(whole) == metrics(broken)
     if stage == "ppo":

@@ -16,10 +16,12 @@ from safetensors import SafetensorError
 
 from rlhf import UserError
 from rlhf.cli import main
+from rlhf.data.encoding import TokenSequence
+from rlhf.engine.budget import SAMPLING
 from rlhf.engine.network import Network
-from rlhf.rollout import sampler
+from rlhf.rollout.samplers.packed import PackedSampler
 from rlhf.runs import checkpoints
-from rlhf.runs.writer import Stage
+from rlhf.runs.writer import StageWriter
 from tests import tiny
 from tests.trainers.ranks import before_step, terminate
 from tests.trainers.stages import STAGES, trainer
@@ -61,7 +63,7 @@ def test_a_signal_saves_the_step_and_exits(number, ending, sft, tmp_path, capsys
     assert signal.getsignal(number) is handler
     for folder in (whole, broken):
         trainer("sft", sft().model, folder).train()
-    assert "going on from step 3" in capsys.readouterr().err
+    assert "resuming from step 3" in capsys.readouterr().err
     assert_identical(whole, broken)
 
 
@@ -78,13 +80,13 @@ def test_a_full_disk_leaves_the_last_checkpoint(error, sft, tmp_path, monkeypatc
         raise error
 
     with before_step(3, lambda _: monkeypatch.setattr(checkpoints, "save_file", fill)):  # noqa: SIM117
-        with pytest.raises(UserError, match=r"(?s)No space left.*goes on from the last checkpoint"):
+        with pytest.raises(UserError, match=r"(?s)No space left.*resumes from the last checkpoint"):
             trainer("sft", sft().model, tmp_path / "broken").train()
     assert not list((tmp_path / "broken").glob(".*partial"))
     monkeypatch.undo()
     for name in ("whole", "broken"):
         trainer("sft", sft().model, tmp_path / name).train()
-    assert "going on from step 2" in capsys.readouterr().err
+    assert "resuming from step 2" in capsys.readouterr().err
     assert_identical(tmp_path / "whole", tmp_path / "broken")
 
 
@@ -107,19 +109,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, sft, tmp_path,
     good = previous.read_bytes()
     newest.write_bytes(damage(newest.read_bytes()))
     previous.write_bytes(good[:-1])
-    with pytest.raises(UserError, match="no whole checkpoint"):
+    with pytest.raises(UserError, match="no intact checkpoint"):
         trainer("sft", sft().model, broken).train()
     previous.write_bytes(good)
     for folder in (whole, broken):
         trainer("sft", sft().model, folder).train()
-    assert "going on from step 2" in capsys.readouterr().err
+    assert "resuming from step 2" in capsys.readouterr().err
     assert_identical(whole, broken)
 
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_running_out_of_memory_shrinks_the_pass_and_changes_no_update(stage, sft, tmp_path, monkeypatch, capsys):
     trainer(stage, sft().model, tmp_path / "roomy").train()
-    hidden, decode, passes = Network.hidden, sampler._decode, []
+    hidden, decode, passes, batches = Network.hidden, PackedSampler.decode, [], []
 
     def small(self, sequences):
         passes.append(torch.is_grad_enabled())
@@ -128,20 +130,24 @@ def test_running_out_of_memory_shrinks_the_pass_and_changes_no_update(stage, sft
             raise torch.OutOfMemoryError
         return hidden(self, sequences)
 
-    def few(policy, prompts, *others):
+    def few(self, prompts, *others):
+        batches.append(len(prompts))
         if len(prompts) > 2:
             raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
-        return decode(policy, prompts, *others)
+        return decode(self, prompts, *others)
 
     monkeypatch.setattr(Network, "hidden", small)
-    monkeypatch.setattr(sampler, "_decode", few)
+    monkeypatch.setattr(PackedSampler, "decode", few)
     trainer(stage, sft().model, tmp_path / "tight").train()
-    assert "Out of memory; trying again" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Out of memory; trying again" in said
+    if stage == "ppo":
+        assert max(batches) > 2 and f"tokens in {SAMPLING}" in said
     assert_same_updates(tmp_path / "roomy", tmp_path / "tight")
 
 
 def test_a_retry_drops_the_gradients_of_the_passes_before_it(sft, policy):
-    ours, sequences = policy(sft().model, micro_batch_tokens=20), [tiny_passage(n) for n in range(4)]
+    ours, sequences = policy(sft().model, micro_batch_tokens=20), [tiny_sequence(n) for n in range(4)]
     failures = [torch.OutOfMemoryError()]
 
     def gradients(fail):
@@ -151,15 +157,15 @@ def test_a_retry_drops_the_gradients_of_the_passes_before_it(sft, policy):
             return ours.log_probs([sequences[at] for at in rows])[:, :1].sum(0)
 
         ours.core.zero_grad()
-        ours.over(loss, [[each] for each in sequences])
+        ours.run_micro_batches(loss, [[each] for each in sequences])
         return [parameter.grad for parameter in ours.parameters()]
 
     torch.testing.assert_close(gradients(False), gradients(True), atol=1e-4, rtol=1e-4)
     assert not failures
 
 
-def tiny_passage(start):
-    return sampler.TokenSequence.of_completion([10 + start, 20, 21, 22], [30, 31, 32, 33, 34])
+def tiny_sequence(start):
+    return TokenSequence.of_completion([10 + start, 20, 21, 22], [30, 31, 32, 33, 34])
 
 
 def test_a_row_that_never_fits_names_the_settings(sft, tmp_path, monkeypatch):
@@ -224,15 +230,15 @@ def test_the_command_extends_a_stage_keeps_the_old_one_and_redoes_the_later(mode
 
 @pytest.mark.parametrize("iterations", [60, pytest.param(500, marks=pytest.mark.slow)])
 def test_memory_stays_flat_over_ppos_iterations(iterations, sft, tmp_path, monkeypatch):
-    seen, record = {}, Stage.record
+    seen, log_metrics = {}, StageWriter.log_metrics
 
     def look(self, log, row):
         if log == "metrics" and row["step"] in (iterations // 3, iterations):
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
             seen[row["step"]] = psutil.Process().memory_info().rss / 2**20, tensors
-        record(self, log, row)
+        log_metrics(self, log, row)
 
-    monkeypatch.setattr(Stage, "record", look)
+    monkeypatch.setattr(StageWriter, "log_metrics", look)
     settings = {"iterations": iterations, "epochs": 1, "minibatches": 1, "save_every": 10, "learning_rate": 1e-5}
     gc.collect()
     trainer("ppo", sft().model, tmp_path, **settings).train()

@@ -7,10 +7,10 @@ import torch
 
 from rlhf import KL, PPOConfig, PPOTrainer, Split, UserError, compare
 from rlhf.engine.policy import Policy
-from rlhf.trainers import preparation as preparing
+from rlhf.trainers import preparation
 from tests import tiny
 from tests.conftest import FAST
-from tests.trainers.test_ppo import flat, iterate
+from tests.trainers.test_ppo import flat, iterate, sequences_in
 from tests.trainers.test_runs import assert_same_updates
 
 SMALL = FAST | {"critic": "none", "prompts_per_iteration": 3, "samples_per_prompt": 3, "max_new_tokens": 8}
@@ -34,7 +34,9 @@ def test_gradients_match_reinforce_plus_the_language_modelling_loss(estimator, s
     metrics = ppo.update(rollout := ppo.rollout())
 
     ours, theirs = (
-        torch.stack([tiny.plain_log_probs(each, sequence, 0.8)[0].sum() for sequence in rollout.sequences]).view(3, 3)
+        torch.stack([tiny.plain_log_probs(each, sequence, 0.8)[0].sum() for sequence in sequences_in(rollout)]).view(
+            3, 3
+        )
         for each in (policy, reference)
     )
     scores = (torch.tensor(tiny.letters(None, rollout.replies)) - (~rollout.finished).float()).view(3, 3)
@@ -45,12 +47,11 @@ def test_gradients_match_reinforce_plus_the_language_modelling_loss(estimator, s
 
     normalised = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-4)
     advantages = (less_others(scores) if estimator == "rloo" else normalised) - less_others(costs)
-    imitation = -torch.cat(
-        [tiny.plain_log_probs(policy, each.sequences[0])[0] for each in ppo.pretraining.batch(2)]
-    ).mean()
-    (-(advantages * ours).sum() / rollout.mask.sum() + 0.7 * imitation).backward()
+    pretrain_loss = -torch.cat([tiny.plain_log_probs(policy, each.sequences[0])[0] for each in ppo.mix.batch(2)]).mean()
+    tokens = sum(len(sequence.targets) for sequence in sequences_in(rollout))
+    (-(advantages * ours).sum() / tokens + 0.7 * pretrain_loss).backward()
     torch.testing.assert_close(gradients[0], flat(each.grad for each in policy.parameters()), atol=2e-5, rtol=1e-3)
-    assert metrics["pretrain_loss"] == pytest.approx(imitation.item(), abs=1e-4) and "value_loss" not in metrics
+    assert metrics["pretrain_loss"] == pytest.approx(pretrain_loss.item(), abs=1e-4) and "value_loss" not in metrics
 
 
 @pytest.mark.parametrize("estimator", ["rloo", "grpo"])
@@ -85,7 +86,7 @@ def test_each_kind_of_parameter_gets_its_own_rows_columns_or_keeps_its_default(c
 
     monkeypatch.setenv("HF_ASSETS_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
-    monkeypatch.setattr(preparing, "LARGE_ROWS", 1 if cached else 10**6)
+    monkeypatch.setattr(preparation, "LARGE_ROWS", 1 if cached else 10**6)
     rows = [row | {"limit": 9, "weight": 9} for row in QUIZ[:20]]
     PPOTrainer(model(), rows, PPOConfig(**SMALL), rewards=[partial(everything, weight=None), wrapped]).rollout()
     ((prompts, level, absent, limit, weight, others),) = seen
@@ -146,4 +147,4 @@ def test_running_out_of_memory_in_the_mix_loses_no_gradient_of_the_rollout(sft, 
 def test_the_mix_leaves_out_the_prompts_that_the_policy_is_judged_on(model):
     rows = tiny.questions(40)
     ppo = PPOTrainer(model(), rows, PPOConfig(**SMALL), rewards=[tiny.letters], eval_data=rows[:9], pretrain_data=rows)
-    assert ppo.pretraining.prepared.summary["dropped"] == {"its prompt is in eval_data": 9}
+    assert ppo.mix.data.summary["dropped"] == {"its prompt is in eval_data": 9}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,14 +19,14 @@ from rlhf import (
 )
 from rlhf.cli import main
 from rlhf.config import Split
-from rlhf.data.encoding import TokenSequence
+from rlhf.data.encoding import EncodedPrompt
 from rlhf.data.read import read_candidates
-from rlhf.data.records import Comparison, PromptRow, Reply
+from rlhf.data.records import Comparison, Reply
 from rlhf.data.write import to_json
-from rlhf.rewards.scorer import term_inputs
-from rlhf.rewards.sources.function import FunctionTerm
-from rlhf.rollout.sampler import Drawn
+from rlhf.rewards.sources.function import FunctionScorer
+from rlhf.rollout.sampler import Completion, SamplingParams, sample_episodes
 from tests import templates, tiny
+from tests.trainers.test_ppo import sequences_in
 
 
 def ppo(model, rewards, data=None, **settings):
@@ -36,7 +37,7 @@ def ppo(model, rewards, data=None, **settings):
 def test_the_samplers_rounding_is_not_paid_as_kl(sft):
     trainer = ppo(sft().model, [tiny.letters], precision="bf16", micro_batch_tokens=4096)
     rollout = trainer.rollout()
-    assert (rollout.sampler_log_probs - rollout.reference_log_probs).abs().max() > 1e-3
+    assert max(abs(each.sampler_log_probs - each.reference_log_probs).max() for each in rollout.episodes) > 1e-3
     assert rollout.log_ratios.abs().max() < 1e-5 and trainer.update(rollout)["sampler_gap"] > 1e-4
 
 
@@ -51,8 +52,8 @@ def test_auto_does_not_choose_a_precision_that_the_model_cannot_bear(sensitive, 
 
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     folder = tiny.save_model(tmp_path, "gpt_neox", edit=sharpen, num_hidden_layers=12)
-    roles = ppo(folder, [tiny.letters], precision="auto").models
-    assert {roles.policy.dist.dtype, roles.reference.dist.dtype} == {torch.float32 if sensitive else torch.bfloat16}
+    models = ppo(folder, [tiny.letters], precision="auto").models
+    assert {models.policy.dist.dtype, models.reference.dist.dtype} == {torch.float32 if sensitive else torch.bfloat16}
 
 
 def test_siblings_are_scored_against_one_shortened_prompt_and_counted(sft, tmp_path):
@@ -93,7 +94,7 @@ def test_functions_written_for_trl_get_what_trl_gives(sft):
     trainer = ppo(sft().model, [by_name, slowly, ours, get_soft_overlong_punishment(8, 8)])
     trainer.update(trainer.rollout())
     rollout, words = trainer.rollout(), trainer.encoder.tokenizer
-    ids = [sequence.targets.tolist() for sequence in rollout.sequences]
+    ids = [sequence.targets.tolist() for sequence in sequences_in(rollout)]
     assert (
         seen["completion_ids"] == ids and seen["prompts"] == rollout.prompts and seen["trainer_state"].global_step == 1
     )
@@ -102,7 +103,7 @@ def test_functions_written_for_trl_get_what_trl_gives(sft):
     ]
     answers = {row["question"]: row["answer"] for row in tiny.questions(40)}
     assert seen["answer"] == [answers[prompt[0]["content"]] for prompt in rollout.prompts]
-    _, slow, own, overlong = (scores.tolist() for scores in rollout.terms.values())
+    _, slow, own, overlong = ([each.scores[scorer.key] for each in rollout.episodes] for scorer in trainer.rewards)
     assert (
         slow == [2, 0] * 16 and own == list(map(len, rollout.replies)) and overlong == [-len(each) / 8 for each in ids]
     )
@@ -111,9 +112,13 @@ def test_functions_written_for_trl_get_what_trl_gives(sft):
 def test_trls_format_reward_sees_the_thought():
     encoder, prompt = templates.encoder("qwen3"), tiny.user("sum")
     texts = ["<think>\nHmm.\n</think>\n\nFour.<|im_end|>", "Four.<|im_end|>"]
-    sequences = [TokenSequence.of_completion(encoder.prompt_ids(prompt), encoder.tokens(text)) for text in texts]
-    replies = [Drawn(sequence, None, True, encoder.parser).reply(prompt) for sequence in sequences]
-    assert FunctionTerm.of(think_format_reward)(*term_inputs([PromptRow(prompt)] * 2, replies)).tolist() == [1, 0]
+    completions = [Completion(encoder.tokens(text), None, True) for text in texts]
+    sampler = SimpleNamespace(
+        policy=SimpleNamespace(encoder=encoder), sync_weights=lambda: None, generate=lambda *_: completions
+    )
+    prompts = {0: EncodedPrompt(prompt, encoder.prompt_ids(prompt), {})}
+    episodes = sample_episodes(sampler, prompts, [0], SamplingParams(max_new_tokens=99, samples=2))
+    assert FunctionScorer(think_format_reward)(episodes).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("chat", [True, False])
@@ -128,7 +133,7 @@ def test_a_cut_off_reply_gets_no_end_token_from_sample_to_vote_to_loss(chat, sft
     assert set(cut.values()) == {True, False} or not chat
     for group in trainer.splits.train:
         for reply, sequence in zip(group.replies, group.sequences, strict=True):
-            assert (sequence.targets[-1] != 1) == (cut[str(group.prompt), reply] and bool(reply))
+            assert (sequence.targets[-1] != 1) == (cut[str(group.prompt), reply.text] and bool(reply.text))
 
 
 def test_a_cut_off_reply_closes_nothing():

@@ -4,7 +4,9 @@ import pytest
 
 from rlhf import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer, Split, UserError
 from rlhf.data.io.arrow import CachedRows
-from rlhf.trainers import preparation as preparing
+from rlhf.trainers import preparation
+from rlhf.trainers.base import RunContext
+from rlhf.trainers.datasets import Demonstrations
 from tests import tiny
 from tests.trainers.stages import STAGES, trainer
 
@@ -15,10 +17,10 @@ def large(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "cache")
 
     def folders():
-        monkeypatch.setattr(preparing, "LARGE_BYTES", 0)
-        monkeypatch.setattr(preparing, "LARGE_ROWS", 0)
+        monkeypatch.setattr(preparation, "LARGE_BYTES", 0)
+        monkeypatch.setattr(preparation, "LARGE_ROWS", 0)
         monkeypatch.setattr("rlhf.data.io.arrow.BATCH", 7)
-        return [path.parent for path in tmp_path.glob("cache/**/facts.json")]
+        return [path.parent for path in tmp_path.glob("cache/**/metadata.json")]
 
     return folders
 
@@ -46,15 +48,15 @@ def test_an_encoders_segments_survive(large, tmp_path):
 def test_a_cached_file_is_not_parsed_and_any_change_is_a_new_entry(model, large, tmp_path, monkeypatch):
     file = tiny.write_rows(tmp_path / "qa.jsonl", [*tiny.questions(30), {"question": "owl", "answer": ""}])
     large()
-    first = SFTTrainer(model(), file).data_summary
+    first = SFTTrainer(model(), file).data.summary
     with monkeypatch.context() as patch:
-        patch.setattr(SFTTrainer, "read", None)
-        assert SFTTrainer(model(), file, SFTConfig(seed=1, learning_rate=1)).data_summary == first
+        patch.setattr(Demonstrations, "read", None)
+        assert SFTTrainer(model(), file, SFTConfig(seed=1, learning_rate=1)).data.summary == first
     for settings in ({"max_length": 20}, {"system": "owl"}, {"chat": False}, {"split": Split(0, 0)}):
         SFTTrainer(model(), file, SFTConfig(**settings))
     SFTTrainer(tiny.save_model(tmp_path / "other", words=tiny.tokenizer(words=["zebra"])), file)
     SFTTrainer(model(), {"path": str(file), "prompt": "answer", "reply": "question"})
-    SFTTrainer(model(), file, judged=[1])
+    SFTTrainer(model(), file, context=RunContext(eval_keys=[1]))
     file.write_text(file.read_text().replace("owl", "fig"))
     SFTTrainer(model(), file)
     assert len(large()) == 9
