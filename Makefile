@@ -32,6 +32,8 @@ gpu-wheels:
 	$(CHECKING) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 --dest wheels \
 	  --platform manylinux_2_24_x86_64 dill==0.4.1 multiprocess==0.70.19 \
 	  $$(grep -E '^(bitsandbytes|datasets|docstring_parser|jsonargparse|threadpoolctl|trl)==' constraints.txt)
+	$(CHECKING) -m pip download --quiet --only-binary :all: --python-version 3.12 --dest wheels \
+	  --platform manylinux2014_x86_64 $$(grep -E '^pydantic==' constraints.txt)
 	$(CHECKING) -m pip download --quiet --no-deps --dest wheels trl==1.12.0
 
 # Needs no network, and installs nothing into the environment. STEPS may name some steps; see tests/cuda/check.py.

@@ -66,7 +66,10 @@ def stage_charts(stage: str, metrics: Sequence[LogRow], checks: Sequence[LogRow]
 def method_charts(methods: Sequence[LogRow]) -> list[Chart]:
     """Each method's reward, and its judge's score where that is another, against what it cost."""
     scores = {"reward": "Reward", "score": "Judge's score"}
-    if all(row["reward"] is not None and np.isclose(row["reward"], row["score"], atol=0.01) for row in methods):
+    if all(
+        None not in (row["reward"], row["score"]) and np.isclose(row["reward"], row["score"], atol=0.01)
+        for row in methods
+    ):
         del scores["score"]
     costs = {"KL": ("KL from the start, nats per reply", "kl", 1), "time": ("minutes of training", "seconds", 60)}
     with rc_context(STYLE):
