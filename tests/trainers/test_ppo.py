@@ -174,7 +174,7 @@ def test_the_reference_stays_the_sft_model(kind, sft):
 
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_four_roles_hold_one_copy_of_the_base_weights(kind, sft, reward):
-    ppo = trainer(sft(kind).model, [reward(kind).model])
+    ppo = trainer(sft(kind).model, [reward(kind).model], critic="separate")
     networks = [ppo.models.policy, ppo.models.reference, ppo.models.critic.classifier, ppo.rewards[0].model.classifier]
     places = [
         {p.data_ptr() for n, p in each.core.base_model.named_parameters() if "lora" not in n} for each in networks
@@ -197,12 +197,12 @@ def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward)
     ]
     torch.testing.assert_close(ppo.models.critic.values(at_the_end, {scorer.key: 0}), rollout.scores, atol=1e-4, rtol=0)
 
-    policy, values = flat(ppo.models.policy.parameters()), flat(ppo.models.critic.parameters())
+    policy, values = flat(ppo.models.policy.parameters), flat(ppo.models.critic.named_parameters.values())
     iterate(ppo, 2)
-    assert torch.equal(policy, flat(ppo.models.policy.parameters()))
-    assert not torch.equal(values, flat(ppo.models.critic.parameters()))
+    assert torch.equal(policy, flat(ppo.models.policy.parameters))
+    assert not torch.equal(values, flat(ppo.models.critic.named_parameters.values()))
     iterate(ppo)
-    assert not torch.equal(policy, flat(ppo.models.policy.parameters()))
+    assert not torch.equal(policy, flat(ppo.models.policy.parameters))
 
 
 @pytest.mark.parametrize("critic", ["separate", "head"])
