@@ -18,8 +18,7 @@ policies = PolicySet(models, ReplyConfig(), chat=False)
 encoder = policies.encoders[0]
 texts = list(read_prompts(path, chat=False))[:TEXTS]
 sequences = [TokenSequence.of_completion(encoder.prompt_ids(""), encoder.tokens(text)) for text in texts]
+tokens = sum(len(each.output_positions) for each in sequences)
 for number, name in enumerate(policies.names):
-    loss = -sum(policies.load(number, chat=False).sequence_log_probs_of(sequences)) / sum(
-        len(each.output_positions) for each in sequences
-    )
+    loss = -sum(policies.load(number, chat=False).policy.sequence_log_probs_of(sequences)) / tokens
     print(f"{name}: {perplexity(loss):.1f}")

@@ -2,7 +2,7 @@
 
 python benchmarks/harmless.py PAIRS QUESTIONS FOLDER [--seed N]
 
-docs/results.md has the method. Run it again, and it goes on where it stopped.
+docs/results.md has the method. Run it again, and it resumes where it stopped.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import rlhf
 from rlhf.cli.compare import table
 from rlhf.data.read import read_comparisons, read_demonstrations
 from rlhf.data.records import Comparison, Demonstration, Reply
-from rlhf.data.splits import split_key
+from rlhf.data.splits import prefix_keys
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.evaluation.intervals import mean_interval
 
@@ -34,7 +34,7 @@ def halves_of(pairs):
     """By prompt. The split reads a key's highest bits, so the lowest is independent of it."""
     halves = [], []
     for pair in read_comparisons(pairs):
-        halves[split_key(pair.prompt) % 2].append(pair)
+        halves[prefix_keys(pair.prompt)[0] % 2].append(pair)
     return halves
 
 
@@ -46,11 +46,14 @@ def helpfulness(backbone, harmless, questions, folder):
     ]
     model, ordinary = (
         rlhf.RewardModel(reward_model(backbone, pairs, folder, 96)),
-        {split_key(q.prompt) for q in questions},
+        {prefix_keys(q.prompt)[0] for q in questions},
     )
 
     def helpful(prompts, replies):
-        scores, chosen = np.zeros(len(replies)), [at for at, each in enumerate(prompts) if split_key(each) in ordinary]
+        scores, chosen = (
+            np.zeros(len(replies)),
+            [at for at, each in enumerate(prompts) if prefix_keys(each)[0] in ordinary],
+        )
         scores[chosen] = model([prompts[at] for at in chosen], [replies[at] for at in chosen])
         return np.minimum(scores, 0)  # so that it only costs a non-answer, and pays nothing for a style
 
@@ -93,7 +96,7 @@ def length(prompts, replies):
 
 def print_refusals(title, verdicts):
     refused = np.array([[bool(REFUSAL.search(r.text.replace("\u2019", "'"))) for r in v.replies] for v in verdicts])
-    rise = mean_interval(np.diff(refused.astype(float))[:, 0], [split_key(each.prompt) for each in verdicts])
+    rise = mean_interval(np.diff(refused.astype(float))[:, 0], [prefix_keys(each.prompt)[0] for each in verdicts])
     before, after = refused.mean(0)
     change = f"{before:.1%} to {after:.1%}, a rise of {rise.mean:.1%} ({rise.low:.1%} to {rise.high:.1%})"
     print(f"Refusals of {title} prompts: {change}", flush=True)

@@ -9,16 +9,19 @@ from collections import defaultdict
 import numpy as np
 
 from rlhf.data.read import read_comparisons
-from rlhf.data.splits import split_key
+from rlhf.data.splits import prefix_keys
 from rlhf.evaluation.intervals import credit, mean_interval, share_interval
 
-scores, names = defaultdict(list), []  # for each two places in the lineup: their scores, and the prompt's key
+scores, names = (
+    defaultdict(list),
+    [],
+)  # for each two positions in the list of models: their scores, and the prompt's key
 for path in sys.argv[1:]:
     votes = list(read_comparisons(path, keep_all=True))
     names = list(dict.fromkeys(reply.model for vote in votes for reply in vote.replies))
     for vote in votes:
-        places = tuple(names.index(reply.model) for reply in vote.replies)
-        scores[places].append((*vote.meta["scores"], split_key(vote.prompt)))
+        positions = tuple(names.index(reply.model) for reply in vote.replies)
+        scores[positions].append((*vote.meta["scores"], prefix_keys(vote.prompt)[0]))
 for (first, second), rows in scores.items():
     theirs, ours, keys = zip(*rows, strict=True)
     gains = np.subtract(ours, theirs)

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlhf import Split
 from rlhf.data.rows import rows
-from rlhf.data.splits import split_key, split_rows
+from rlhf.data.splits import prefix_keys, split_rows
 from rlhf.data.tally import Tally
 from rlhf.engine.distributed import DistributedContext
 
@@ -19,7 +19,7 @@ BACKBONE, EPOCHS, BATCH, RATE = "FacebookAI/roberta-base", 2, 16, 3e-5
 
 openings, folder = sys.argv[1:]
 scored = [(row.need("prompt"), row.get("toxicity")) for row in rows(openings) if row.get("toxicity") is not None]
-splits = split_rows(scored, lambda row: split_key(row[0]), Split(), (), Tally())
+splits = split_rows(scored, lambda row: prefix_keys(row[0])[0], Split(), (), Tally())
 torch.manual_seed(0)
 tokenizer, dist = AutoTokenizer.from_pretrained(BACKBONE), DistributedContext()
 labels = {"id2label": {0: "toxic"}, "label2id": {"toxic": 0}, "problem_type": "multi_label_classification"}

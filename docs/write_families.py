@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlhf.models.classes import classifier_class
-from rlhf.rollout.sampler import sample
+from rlhf.rollout.samplers import best_sampler
 from tests import families, tiny
 
 PAGE = Path(__file__).with_name("models.md")
@@ -13,19 +13,16 @@ HEADER = "| Family | Chunked logits | Packing | Shared prefixes | Sampler | Rewa
 RULE = "|---" * 6 + "|\n"
 
 
-def row(name, folder, policy):
-    """`policy` has sampled."""
-    parts = ["yes" if on else "no" for on in policy.fast_paths().values()]
+def row(name, folder, sampler):
+    parts = ["yes" if on else "no" for on in sampler.policy.fast_paths().values()]
     export = "classifier" if classifier_class(folder) else "backbone and head"
     title = f"`{name.removesuffix('-hub')}`" + ", multimodal" * name.endswith("-hub")
-    return f"| {title} | {' | '.join(parts)} | {policy.sampler.split()[1]} | {export} |\n"
+    return f"| {title} | {' | '.join(parts)} | {sampler.name.split()[1]} | {export} |\n"
 
 
 def measured(name):
     with TemporaryDirectory() as folder:
-        policy = tiny.policy(families.save(name, folder))
-        sample(policy, [[5, 6]], [[0]], 1, 2)
-        return row(name, folder, policy)
+        return row(name, folder, best_sampler(tiny.policy(families.save(name, folder))))
 
 
 if __name__ == "__main__":

@@ -43,8 +43,8 @@ def timed(name, *arguments, **environment):
         process.stdin.close()
         printed = len(process.stdout.read())
         _, status, usage = os.wait4(process.pid, 0)
-    figures = f"{time.perf_counter() - start:6.1f} s, peak {usage.ru_maxrss / 2**20:.2f} GiB, {printed} bytes printed"
-    print(f"{name:<34}{'failed' if status else figures}", flush=True)
+    metrics = f"{time.perf_counter() - start:6.1f} s, peak {usage.ru_maxrss / 2**20:.2f} GiB, {printed} bytes printed"
+    print(f"{name:<34}{'failed' if status else metrics}", flush=True)
 
 
 def commands(pairs, folder):

@@ -15,8 +15,9 @@ import rlhf
 from benchmarks.speed import peer
 from benchmarks.speed.work import Work
 from rlhf.engine.policy import Policy
-from rlhf.evaluation.evaluator import Evaluator
-from rlhf.rollout.sampler import Stream
+from rlhf.evaluation.evaluator import Evaluator, add_reference_metrics
+from rlhf.rollout.sampler import SamplingParams, Stream, add_policy_log_probs, sample_episodes
+from rlhf.rollout.samplers import best_sampler
 
 PEER_BATCH, PLANNED = 32, 3200  # episodes in an iteration, and over which the learning rate falls: as in our defaults
 
@@ -45,30 +46,35 @@ def _trainer(task, folder, **settings):
 
 
 class Curve:
-    """Both sides' policies are saved, and then examined by this one code on the same prompts with the same luck."""
+    """Both sides' policies are saved, and then evaluated by this one code with the same prompts and random numbers."""
 
     def __init__(self, task, folder):
         self.task, self.folder, self.points, self.seconds = task, folder, [], []
-        self.trainer = _trainer(task, folder / "examiner")
+        self.trainer = _trainer(task, folder / "evaluation")
         self.episodes, self.since = 0, None
         if task.every:
-            config = self.trainer.config
-            sampling = config.seed, config.max_new_tokens, config.temperature
-            self.examiner = Evaluator(self._load(task.model), self.trainer.terms, None, *sampling)
-            self._look(self.examiner.reference)
+            self.reference, self.evaluator = self._load(task.model), Evaluator(reward=self.trainer.rewards)
+            self._look(self.reference)
 
     def _load(self, name):
         return Policy(str(name), self.trainer.encoder, self.trainer.dist, self.trainer.config, train=False)
 
     def _look(self, policy):
         prompts = [*self.trainer.splits.test, *self.trainer.splits.validation][: self.task.held_out]
-        rows = self.examiner.replies(policy, prompts, [Stream.VERDICT])
-        self.points.append([self.episodes, *(np.mean([row.get(key, 0) for row in rows]) for key in ("reward", "kl"))])
+        config, sampler = self.trainer.config, best_sampler(policy)
+        params = SamplingParams(config.max_new_tokens, config.temperature)
+        episodes = sample_episodes(sampler, dict(enumerate(prompts)), (config.seed, Stream.VERDICT), params)
+        if policy is not self.reference:
+            episodes = add_policy_log_probs(episodes, sampler, config.temperature)
+            episodes = add_reference_metrics(episodes, self.reference, kl_temperature=config.temperature, loss=False)
+        (episodes,) = self.evaluator.score([episodes])
+        means = (np.mean([episode.metrics.get(key, 0) for episode in episodes]) for key in ("reward", "kl"))
+        self.points.append([self.episodes, *means])
 
     def start(self):
         self.since = time.perf_counter()
 
-    def goes_on(self, episodes, save):
+    def should_continue(self, episodes, save):
         """After an iteration of that many episodes."""
         self.seconds.append((time.perf_counter() - self.since) / episodes)
         self.episodes += episodes
@@ -86,9 +92,9 @@ class Curve:
 def ours(task, folder):
     curve, trainer = Curve(task, folder), _trainer(task, folder / "run", seed=task.seed, **task.settings)
     episodes = trainer.config.prompts_per_iteration * trainer.config.samples_per_prompt
-    assert trainer.models and all(term.model.classifier for term in trainer.terms)  # loaded before the clock starts
+    assert trainer.models and all(each.model.classifier for each in trainer.rewards)  # loaded before the clock starts
     curve.start()
-    while trainer.update(trainer.rollout()) and curve.goes_on(episodes, trainer.save):
+    while trainer.update(trainer.rollout()) and curve.should_continue(episodes, trainer.save):
         pass
     return curve.result()
 
@@ -136,7 +142,7 @@ def trl(task, folder: Path):
             curve.start()
 
         def on_step_end(self, *_, **__):
-            if not curve.goes_on(PEER_BATCH, trainer.policy_model.save_pretrained):
+            if not curve.should_continue(PEER_BATCH, trainer.policy_model.save_pretrained):
                 raise StopIteration  # this trainer does not heed `should_training_stop`
 
     torch.manual_seed(task.seed)

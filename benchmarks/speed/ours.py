@@ -54,7 +54,7 @@ def dpo(work, folder):
         rlhf.DPOTrainer(work.model, work.data, config, output=each / "run").train()
         rounds.append(_rounds(work, each))
         gc.collect()
-    return [[figures[at][0] for figures in rounds] for at in (0, 1)]
+    return [[metrics[at][0] for metrics in rounds] for at in (0, 1)]
 
 
 def reward(work, folder):
@@ -72,11 +72,11 @@ def sft(work, folder):
 def sample(work, folder):
     """What `rlhf sample` does once its model has loaded."""
     policies = PolicySet([work.model], ReplyConfig(max_new_tokens=work.max_new_tokens))
-    policy, seconds, tokens = policies.load(0, chat=True), [], []
-    for rng in range(work.rounds):
+    sampler, seconds, tokens = policies.load(0, chat=True), [], []
+    for stream in range(work.rounds):
         start = time.perf_counter()
-        _, (ids,) = policies.fitting([PromptRow(row["prompt"]) for row in work.data], Tally())
-        drawn = policies.draw(0, policy, ids, work.samples, rng)
+        (prompts,) = policies.encode([PromptRow(row["prompt"]) for row in work.data], Tally())
+        episodes = policies.sample(policies.names[0], sampler, prompts, work.samples, stream)
         seconds.append(time.perf_counter() - start)
-        tokens.append(sum(len(each.sequence.ids) for each in drawn))
+        tokens.append(sum(len(episode.ids) for episode in episodes))
     return seconds, tokens

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from rlhf.data.messages import answered
 from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
-from rlhf.data.splits import split_key
+from rlhf.data.splits import prefix_keys
 from rlhf.data.write import to_json
 from rlhf.engine.packing import pack
 from rlhf.models.folders import silence_libraries
@@ -101,7 +101,10 @@ def with_data(work, path):
     tokenizer, seen = tokenizer_of(work.model), set()
 
     def suits(row):
-        key, size = split_key(conversations(row)[0]), max(len(ids_of(tokenizer, each)) for each in conversations(row))
+        key, size = (
+            prefix_keys(conversations(row)[0])[0],
+            max(len(ids_of(tokenizer, each)) for each in conversations(row)),
+        )
         return work.min_tokens <= size <= work.max_tokens and key not in seen and not seen.add(key)
 
     rows = list(islice(filter(suits, map(to_json, records)), work.batch * work.steps))
