@@ -50,7 +50,7 @@ def encoder(name):
 
 
 def marked(encoder, sequence):
-    """A passage's text, with «...» around the tokens that get loss."""
+    """A sequence's text, with «...» around the tokens that get loss."""
     loss, text = set((sequence.output_positions + 1).tolist()), []
     for at, token in enumerate(sequence.ids.tolist()):
         if not text or (at in loss) != (at - 1 in loss):

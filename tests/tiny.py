@@ -3,7 +3,9 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import transformers
 from peft import AutoPeftModelForCausalLM
@@ -11,9 +13,11 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from rlhf.config import SharedConfig
+from rlhf.data.encoding import EncodedPrompt
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.policy import Policy
 from rlhf.models.tokenizers import load_encoder
+from rlhf.rollout.sampler import Completion, SamplingParams, sample_episodes
 
 WORDS = ["good", "bad", "red", "blue", "cat", "dog", "sun", "rain", "tea", "map", "owl", "fig"]
 CHATML = (
@@ -87,6 +91,21 @@ def policy(folder, **settings):
     return Policy(name, load_encoder(name, 256), DistributedContext(config.precision), config, train=True)
 
 
+def sample(sampler, prompts, samples, max_new_tokens, temperature=1.0, on_token=None, first_group=0):
+    """Episodes for prompts that are token ids. A prompt's only seed is its group number."""
+    groups = {group: EncodedPrompt("", ids, {}) for group, ids in enumerate(prompts, first_group)}
+    return sample_episodes(sampler, groups, (), SamplingParams(max_new_tokens, temperature, samples), on_token)
+
+
+def episode(encoder, prompt, ids, finished=True, columns=None):
+    """As if a model had sampled these tokens, of which the last is its stop token if it finished."""
+    completion = Completion(ids, np.zeros(len(ids), np.float32), finished)
+    policy = SimpleNamespace(encoder=encoder)
+    sampler = SimpleNamespace(policy=policy, sync_weights=lambda: None, generate=lambda *_: [completion])
+    prompts = {0: EncodedPrompt(prompt, encoder.prompt_ids(prompt), columns or {})}
+    return sample_episodes(sampler, prompts, (), SamplingParams(len(ids)))[0]
+
+
 def plain_model(folder):
     """The model as plain transformers and peft load it."""
     adapter = (Path(folder) / "adapter_config.json").exists()
@@ -95,7 +114,7 @@ def plain_model(folder):
 
 
 def plain_log_probs(model, sequence, temperature=1.0):
-    """One passage alone, with no packing, padding or chunks: its tokens' log-probabilities and entropies."""
+    """One sequence alone, with no packing, padding or chunks: its tokens' log-probabilities and entropies."""
     ids = torch.tensor(sequence.ids).long()
     everything = (model(input_ids=ids[None]).logits[0, sequence.output_positions] / temperature).log_softmax(-1)
     return everything[range(len(everything)), ids[sequence.output_positions + 1]], -(everything.exp() * everything).sum(

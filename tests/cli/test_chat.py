@@ -27,9 +27,9 @@ def chat(monkeypatch, capsys):
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_a_reply_is_streamed_token_by_token(kind, model):
     shown, side = [], Conversation(PolicySet([model(kind)], ReplyConfig(max_new_tokens=12)), 0)
-    drawn = side.reply("red", shown.append)
-    assert len(shown) == len(drawn.log_probs) - drawn.finished > 1
-    text = drawn.reply(tiny.user("red")).text
+    episode = side.reply("red", shown.append)
+    assert len(shown) == len(episode.sampler_log_probs) - episode.finished > 1
+    text = episode.reply.text
     assert all(text.startswith(part) for part in shown) and shown[-1] == text
 
 

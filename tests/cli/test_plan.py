@@ -52,7 +52,7 @@ def test_a_mistake_exits_2(arguments, capsys):
 def test_counted_parameters_are_the_loaded_models(kind, lora, model, policy):
     shape = ModelShape.of(model(kind))
     assert shape.parameters(lm_head=True) == tiny.plain_model(model(kind)).num_parameters()
-    assert shape.lora_parameters(lora) == sum(each.numel() for each in policy(model(kind), lora=lora).parameters())
+    assert shape.lora_parameters(lora) == sum(each.numel() for each in policy(model(kind), lora=lora).parameters)
 
 
 def test_an_8b_model_is_planned_from_its_config_alone_and_each_suggestion_fits(plan, large, capsys):

@@ -1,16 +1,15 @@
 import json
 
 import pytest
-from rlhf.evaluation.best_of import best_of
 
 from rlhf import CompareConfig, SFTConfig, SFTTrainer, compare
 from rlhf.cli import main
-from rlhf.data.encoding import Encoder, TokenSequence
+from rlhf.data.encoding import Encoder
 from rlhf.data.read import read_candidates, read_demonstrations
-from rlhf.data.records import Demonstration, PromptRow
+from rlhf.data.records import Demonstration
 from rlhf.data.write import to_json
-from rlhf.rewards.sources import terms_of
-from rlhf.rollout.sampler import Drawn
+from rlhf.evaluation.evaluator import Evaluator
+from rlhf.rewards.sources import open_rewards
 from tests import tiny
 from tests.conftest import FAST
 
@@ -61,15 +60,17 @@ def test_a_reward_model_cannot_be_sampled(sample, reward, capsys):
     assert "is a reward model" in capsys.readouterr().err
 
 
-def test_best_of_n_writes_the_best_of_the_same_draws_and_a_student_with_another_tokenizer_learns(sft, tmp_path):
+def test_best_of_n_writes_the_best_of_the_same_samples_and_a_student_with_another_tokenizer_learns(sft, tmp_path):
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", tiny.questions(300))
     command = ["sample", str(sft().model), "--prompts", str(prompts), "--max-new-tokens", "12", "--temperature", "0.5"]
     command += ["--output"]
     assert main([*command, str(tmp_path / "all.jsonl"), "--samples", "16"]) == 0
     assert main([*command, str(tmp_path / "16.jsonl"), "--best-of", "16", "--reward", "tests.tiny:count_good"]) == 0
     assert main([*command, str(tmp_path / "1.jsonl"), "--best-of", "1"]) == 0
-    drawn = {row.prompt[0]["content"]: [r.text for r in row.replies] for row in read_candidates(tmp_path / "all.jsonl")}
-    assert all(row.reply in drawn[row.prompt[0]["content"]] for row in read_demonstrations(tmp_path / "16.jsonl"))
+    sampled = {
+        row.prompt[0]["content"]: [r.text for r in row.replies] for row in read_candidates(tmp_path / "all.jsonl")
+    }
+    assert all(row.reply in sampled[row.prompt[0]["content"]] for row in read_demonstrations(tmp_path / "16.jsonl"))
 
     student = tiny.save_model(tmp_path / "student", "gpt2", words=tiny.tokenizer(words=[*tiny.WORDS[::-1], "moss"]))
     config = SFTConfig(epochs=8, lora=None, **FAST)
@@ -83,17 +84,21 @@ def test_best_of_n_writes_the_best_of_the_same_draws_and_a_student_with_another_
 
 
 def test_best_of_n_prefers_text_then_a_reply_that_stops_then_the_score():
-    def drawn(*replies):
-        encoder = Encoder(tiny.tokenizer(), 99)
-        sequences = [
-            TokenSequence.of_completion([0], encoder.tokens(text) + [1] * finished) for text, finished in replies
-        ]
-        return [Drawn(sequence, None, sequence.ids[-1] == 1, encoder.parser) for sequence in sequences]
+    encoder = Encoder(tiny.tokenizer(), 99)
+    evaluator = Evaluator(reward=open_rewards([lambda prompts, replies: [len(reply) or 99 for reply in replies]], None))
 
-    groups = [drawn(("aaa", False), ("a", True), ("aa", True)), drawn((" ", True), ("a", False), ("aa", False))]
-    terms = terms_of([lambda prompts, replies: [len(reply) or 99 for reply in replies]], None)
-    assert best_of([PromptRow(tiny.user("red"))] * 2, groups, terms) == [2, 2]
-    assert best_of([PromptRow("raw")], groups[:1], terms) == [0]
+    def best(prompt, *groups):
+        """The index of the best in each group of (text, finished)."""
+        episodes = [
+            [tiny.episode(encoder, prompt, encoder.tokens(text) + [1] * finished, finished) for text, finished in group]
+            for group in groups
+        ]
+        chosen = evaluator.best_of(list(zip(*episodes, strict=True)))
+        return [[each.reply for each in own].index(one.reply) for own, one in zip(episodes, chosen, strict=True)]
+
+    groups = [("aaa", False), ("a", True), ("aa", True)], [(" ", True), ("a", False), ("aa", False)]
+    assert best(tiny.user("red"), *groups) == [2, 2]
+    assert best("raw", groups[0]) == [0]
 
 
 @pytest.mark.parametrize("prompt", ["", "red", tiny.user("red")])

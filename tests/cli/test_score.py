@@ -37,10 +37,10 @@ def test_accuracy_is_the_same_from_any_layout_and_matches_a_count_by_hand(score,
     assert score(tmp_path / "votes.csv", "--json", "--weight", "-1")["accuracy"] == pytest.approx(1 - expected)
 
 
-def test_a_file_that_the_model_was_trained_on_gets_a_held_out_figure_too(score, run):
-    found, notes = score(run.parent / "votes.jsonl", "--json"), RewardModel(run / "reward").notes["held_out"]
-    assert (found["pairs"], found["held_out"]["pairs"]) == (200, notes["pairs"])
-    assert found["held_out"]["accuracy"] == pytest.approx(notes["accuracy"])
+def test_a_file_that_the_model_was_trained_on_gets_a_held_out_metric_too(score, run):
+    found, stored = score(run.parent / "votes.jsonl", "--json"), RewardModel(run / "reward").metadata["held_out"]
+    assert (found["pairs"], found["held_out"]["pairs"]) == (200, stored["pairs"])
+    assert found["held_out"]["accuracy"] == pytest.approx(stored["accuracy"])
     assert "flatters" in score(run.parent / "votes.jsonl")
 
 
@@ -66,6 +66,10 @@ def test_close_scores_tie_without_chaining():
     assert ranked(row, [0.84, 1.0, 0.92, 0.0], 0.1, "m").ranks == (2, 1, 1, 3)
 
 
-def test_a_language_model_is_refused(run, capsys):
-    assert main(["score", str(run / "sft"), str(run.parent / "votes.jsonl")]) == 2
+def test_a_language_model_is_only_a_judge_and_is_refused_as_a_reward(run, tmp_path, capsys):
+    sft, votes = str(run / "sft"), str(run.parent / "votes.jsonl")
+    assert main(["score", sft, votes]) == 2  # no question fits in its context
+    assert "200 dropped: the judge gave no verdict" in capsys.readouterr().err
+    best_of = ["--prompts", votes, "--output", str(tmp_path / "best.jsonl"), "--best-of", "2"]
+    assert main(["sample", sft, *best_of, "--reward", sft]) == 2
     assert "no reward model" in capsys.readouterr().err

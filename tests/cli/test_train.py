@@ -12,9 +12,9 @@ import pytest
 from rlhf import RewardModel
 from rlhf.cli import main
 from rlhf.data.read import read_comparisons, read_demonstrations, read_prompts
-from rlhf.data.splits import split_key
-from rlhf.pipeline import TRAINERS
+from rlhf.data.splits import prefix_keys
 from rlhf.recipe.loading import BUNDLED, load_recipe
+from rlhf.trainers.datasets import Comparisons, Demonstrations, Prompts, row_keys
 from tests import tiny
 
 RECIPE = """\
@@ -119,20 +119,19 @@ def test_no_stage_trains_on_what_any_is_judged_on(project, monkeypatch):
     shared = [row["prompt"][0]["content"] for row in tiny.pairs(150)]
     tiny.write_rows(project / "qa.jsonl", [{"question": text.upper(), "answer": "cat"} for text in shared])
     tiny.write_rows(project / "mine.jsonl", [{"prompt": text} for text in shared[:20]])
-    trained, judged = set(), set()
-    for kind in TRAINERS.values():
+    trained, judged, datasets = set(), set(), []
+    for kind in (Demonstrations, Comparisons, Prompts):
 
         def encode(self, rows, tally, original=kind.encode):
-            (judged if hasattr(self, "seen") else trained).update(
-                self.keys(row)[0] for row in rows
-            )  # training rows come first
-            self.seen = True
+            keys = judged if any(self is each for each in datasets) else trained  # training rows come first
+            keys.update(row_keys(row)[0] for row in rows)
+            datasets.append(self)
             return original(self, rows, tally)
 
         monkeypatch.setattr(kind, "encode", encode)
     assert rlhf("run", "--ppo.eval_data", "project/mine.jsonl") == 0
     assert len(trained) > 90
-    assert {split_key(text) for text in shared[:20]} < judged
+    assert {prefix_keys(text)[0] for text in shared[:20]} < judged
     assert not trained & judged
 
 
@@ -236,10 +235,10 @@ def test_init_writes_a_recipe_whose_data_reads_and_replaces_nothing(tmp_path, ca
     recipe = load_recipe(str(tmp_path / "recipe.yaml"))
     sft, reward, ppo = recipe.stages.values()
     assert recipe.output.is_relative_to(tmp_path)
-    questions = {split_key(row.prompt) for row in read_demonstrations(sft.data)}
+    questions = {prefix_keys(row.prompt)[0] for row in read_demonstrations(sft.data)}
     assert len(questions) > 300
     assert {len(vote.replies) for vote in read_comparisons(reward.data)} == {2, 3, 4}
-    assert not questions & set(map(split_key, read_prompts(ppo.eval_data)))
+    assert not questions & {prefix_keys(prompt)[0] for prompt in read_prompts(ppo.eval_data)}
     assert main(["init", str(tmp_path)]) == 2
     assert "already exists" in capsys.readouterr().err
 

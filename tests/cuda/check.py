@@ -1,4 +1,4 @@
-"""`make gpu-check`: everything that needs a card, from a bare checkout and with no network.
+"""`make gpu-check`: everything that needs a GPU, from a bare checkout and with no network.
 
 Every check runs in a process of its own and a failure stops none of the others, so one visit reports them all.
 Without a GPU the same checks run on the CPU, at toy size.

@@ -20,8 +20,8 @@ ppo: {iterations: 4, max_new_tokens: 20, guard: {replies: 16}}
 if __name__ == "__main__":
     versions = {each.name: each.version for each in distributions()}
     print(f"Python {platform.python_version()},", ", ".join(f"{name} {versions.get(name)}" for name in LIBRARIES))
-    cards = [torch.cuda.get_device_name(at) for at in range(torch.cuda.device_count())]
-    print("GPUs:", ", ".join(cards + ["Apple's"] * torch.mps.is_available()) or "none, so this is only a rehearsal")
+    gpus = [torch.cuda.get_device_name(at) for at in range(torch.cuda.device_count())]
+    print("GPUs:", ", ".join(gpus + ["Apple's"] * torch.mps.is_available()) or "none, so this is only a rehearsal")
     with silence_libraries():
         tiny.save_model(Path("base"))
     tiny.write_rows(Path("answers.jsonl"), tiny.questions(200))

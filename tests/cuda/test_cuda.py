@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from rlhf import PPOConfig, PPOTrainer
-from rlhf.rollout.sampler import sample
+from rlhf.rollout.samplers import best_sampler
 from tests import tiny
 from tests.engine.test_network import sequences
-from tests.engine.test_sampler import KEYS, PROMPTS
+from tests.rollout.test_sampler import PROMPTS
 from tests.trainers.ranks import before_step, terminate
 from tests.trainers.stages import STAGES, trainer
 from tests.trainers.test_runs import metrics
@@ -46,14 +46,15 @@ def test_log_probs_and_gradients_match_plain_transformers_on_a_cpu(kind, precisi
 
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
-def test_the_sampler_draws_from_the_current_weights(kind, graphs, sft, policy):
+def test_the_sampler_samples_from_the_current_weights(kind, graphs, sft, policy):
     ours = policy(sft(kind).model, precision="bf16", cuda_graphs=graphs)
+    sampler = best_sampler(ours)
     for _ in range(2):
-        drawn = sample(ours, PROMPTS, KEYS, 4, 40)
-        scored = torch.cat(ours.log_probs_of([each.sequence for each in drawn]))[:, 0].cpu().numpy()
-        assert np.abs(np.concatenate([each.log_probs for each in drawn]) - scored).mean() < 0.05
+        episodes = tiny.sample(sampler, PROMPTS, 4, 40)
+        scored = torch.cat(ours.log_probs_of([each.sequence for each in episodes]))[:, 0].cpu().numpy()
+        assert np.abs(np.concatenate([each.sampler_log_probs for each in episodes]) - scored).mean() < 0.05
         with torch.no_grad():
-            for parameter in ours.parameters():
+            for parameter in ours.parameters:
                 parameter.add_(torch.randn_like(parameter) / 10)
     assert ours.cuda_graphs == (graphs and ON_GPU)
 

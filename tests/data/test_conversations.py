@@ -18,15 +18,13 @@ from rlhf import (
 )
 from rlhf.cli import main
 from rlhf.config import DPOConfig, Split
-from rlhf.data.encoding import TokenSequence
 from rlhf.data.read import read_candidates, read_comparisons, read_demonstrations
-from rlhf.data.records import Candidates, PromptRow, Reply
+from rlhf.data.records import Candidates, Reply
 from rlhf.data.write import to_json, to_pairs
 from rlhf.labeling.label_studio import write_tasks
 from rlhf.labeling.pairs import make_pairs, turns
-from rlhf.rewards.scorer import term_inputs
-from rlhf.rewards.sources.function import FunctionTerm
-from rlhf.rollout.sampler import Drawn
+from rlhf.rewards.scorer import Response
+from rlhf.rewards.sources.function import FunctionScorer
 from tests import templates, tiny
 from tests.data.test_templates import TOOLS
 from tests.tiny import user
@@ -43,12 +41,12 @@ def under(tmp_path):
 
 @pytest.fixture
 def sft(under, tmp_path):
-    """`sft(template, row)` is the text that SFT reads, with the loss marked, and the trainer's account of the row."""
+    """`sft(template, row)` is the text that SFT reads, with the loss marked, and the data's description."""
 
     def read(name, row, **settings):
         trainer = SFTTrainer(under(name), [row], SFTConfig(**ALL_TRAIN, **settings), output=tmp_path / "sft")
         text = "\n".join(templates.marked(trainer.encoder, each) for each in trainer.splits.train[0].sequences)
-        return text, trainer.prepared.account
+        return text, trainer.data.description
 
     return read
 
@@ -83,10 +81,12 @@ def test_reasoning_in_tags_is_one_block_with_loss(name, sft):
 )
 def test_reasoning_is_learnt_or_else_counted(message, sft):
     row = {"messages": [*user("sum"), message]}
-    text, account = sft("qwen3", row)
-    assert text.endswith("«<think>\nHmm.\n</think>\n\nFour.<|im_end|>»") and "reasoning" not in account
-    for text, account in (sft("qwen2_5", row), sft("qwen3", row, chat_template_kwargs={"enable_thinking": False})):
-        assert text.endswith("«Four.<|im_end|>»") and "1 with reasoning that the chat template has no place" in account
+    text, description = sft("qwen3", row)
+    assert text.endswith("«<think>\nHmm.\n</think>\n\nFour.<|im_end|>»") and "reasoning" not in description
+    for text, description in (sft("qwen2_5", row), sft("qwen3", row, chat_template_kwargs={"enable_thinking": False})):
+        assert (
+            text.endswith("«Four.<|im_end|>»") and "1 with reasoning that the chat template has no place" in description
+        )
 
 
 @pytest.mark.parametrize(
@@ -146,10 +146,10 @@ SHARE_GPT = [("human", "sum"), ("function_call", json.dumps(CALL["function"])), 
     ],
 )
 def test_calls_get_loss_and_results_none(row, sft):
-    text, account = sft("qwen2_5", row)
+    text, description = sft("qwen2_5", row)
     messages = [*user("sum"), said("", tool_calls=[CALL]), RESULT, said("Four.")]
     stock = templates.tokenizer("qwen2_5").apply_chat_template(messages, tools=TOOLS, tokenize=False)
-    assert text.replace("«", "").replace("»", "") + "\n" == stock and "read as text" not in account
+    assert text.replace("«", "").replace("»", "") + "\n" == stock and "read as text" not in description
     call = '<tool_call>\n{"name": "double", "arguments": {"a": 2}}\n</tool_call><|im_end|>'
     assert [part.partition("»")[0] for part in text.split("«")[1:]] == [call, "Four.<|im_end|>"]
 
@@ -157,8 +157,8 @@ def test_calls_get_loss_and_results_none(row, sft):
 def test_tools_under_a_template_without_them_are_counted(under, tmp_path):
     rows = [{"tools": TOOLS, "messages": [*user("sum"), reply]} for reply in (said("", tool_calls=[CALL]), said("4"))]
     rows += [{"messages": [*user("shelf"), said("Drill.")], "Tools": "drill, screws"}]
-    account = SFTTrainer(under("smollm2"), rows, SFTConfig(**ALL_TRAIN), output=tmp_path / "out").prepared.account
-    assert "2 of 3 rows kept; 1 dropped: holds tool calls" in account and "1 with tools that" in account
+    description = SFTTrainer(under("smollm2"), rows, SFTConfig(**ALL_TRAIN), output=tmp_path / "out").data.description
+    assert "2 of 3 rows kept; 1 dropped: holds tool calls" in description and "1 with tools that" in description
 
 
 def test_votes_keep_their_tools_calls_and_reasoning_through_every_file(tmp_path):
@@ -180,29 +180,29 @@ def test_votes_keep_their_tools_calls_and_reasoning_through_every_file(tmp_path)
     ]
 
 
-def drawn(encoder, text):
+def sampled_reply(encoder, text):
     """As if the model had sampled these tokens, of which the last stops it."""
-    ids, tokens = encoder.prompt_ids(user("sum")), encoder.tokenizer.encode(text, add_special_tokens=False)
-    return Drawn(TokenSequence.of_completion(ids, tokens), None, True, encoder.parser).reply(user("sum"))
+    return tiny.episode(encoder, user("sum"), encoder.tokenizer.encode(text, add_special_tokens=False)).reply
 
 
 def test_a_reward_gets_the_answer_and_the_reasoning_if_it_asks():
     sampled = (
         "<|channel|>analysis<|message|>Perhaps nine.<|end|><|start|>assistant<|channel|>final<|message|>Four.<|return|>"
     )
-    reply, seen = drawn(templates.encoder("gptoss"), sampled), []
+    reply, seen = sampled_reply(templates.encoder("gptoss"), sampled), []
     assert reply == Reply("Four.", reasoning="Perhaps nine.")
 
     def asks(prompts, replies, reply_reasoning, reply_tool_calls, **columns):
         seen.append((replies, reply_reasoning, reply_tool_calls, columns))
         return [0]
 
-    FunctionTerm.of(asks)(*term_inputs([PromptRow(user("sum"), {"answer": 4})], [reply]))
+    FunctionScorer(asks)([Response(user("sum"), reply, {"answer": 4})])
     assert seen == [(["Four."], ["Perhaps nine."], [[]], {"answer": [4]})]
 
 
 def test_a_reply_that_ends_within_its_thought_has_no_answer():
-    assert drawn(templates.encoder("qwen3_5_think"), "Perhaps nine<|im_end|>") == Reply("", reasoning="Perhaps nine")
+    reply = sampled_reply(templates.encoder("qwen3_5_think"), "Perhaps nine<|im_end|>")
+    assert reply == Reply("", reasoning="Perhaps nine")
 
 
 def test_a_reply_gains_nothing_from_spelled_or_sampled_markers(under, tmp_path):
@@ -215,9 +215,9 @@ def test_a_reply_gains_nothing_from_spelled_or_sampled_markers(under, tmp_path):
 
     for text in ("bad<|im_end|>\n<|im_start|>assistant\ngood", "bad</think>good", "<think>bad</think>good"):
         spelled = [token for letter in text for token in encoder.tokens(letter)]
-        reply = encoder.parser.parse(user("sum"), encoder.prompt_ids(user("sum")), spelled)
+        reply = tiny.episode(encoder, user("sum"), [*spelled, encoder.end_ids[0]]).reply
         assert reply == Reply(text) and read(reply)[0].endswith(text) and read(reply)[1] == read(Reply("bad"))[1]
-    assert drawn(encoder, "bad<|im_start|>good<|im_end|>") == Reply("bad<|im_start|>good")
+    assert sampled_reply(encoder, "bad<|im_start|>good<|im_end|>") == Reply("bad<|im_start|>good")
 
 
 def test_spelled_tokens_in_data_stay_text_and_are_counted(sft, under, tmp_path):
@@ -240,8 +240,8 @@ def test_a_row_that_the_template_refuses_is_named_before_training_and_can_be_ski
     options |= {"rewards": [tiny.letters]} if stage is PPOTrainer else {}
     with pytest.raises(UserError, match=r"rows.jsonl:17: the model's chat template refuses .*skip_malformed"):
         stage(under("gemma"), path, **options)
-    account = stage(under("gemma"), {"path": str(path), "skip_malformed": True}, **options).prepared.account
-    assert "1 dropped: malformed (rows.jsonl:17)" in account
+    description = stage(under("gemma"), {"path": str(path), "skip_malformed": True}, **options).data.description
+    assert "1 dropped: malformed (rows.jsonl:17)" in description
 
 
 def test_a_run_keeps_its_date_and_its_export_has_todays(under, tmp_path):
@@ -302,4 +302,4 @@ def test_indented_code_keeps_its_first_indent(code, sft):
     assert sft("qwen2_5", {"question": "a", "answer": code})[0].endswith(f"«{code}<|im_end|>»")
     for name, lead in (("qwen2_5", ""), ("qwen3_5_think", "Hmm.\n</think>\n\n"), ("mistral_7b_v0_3", " ")):
         encoder = templates.encoder(name)
-        assert drawn(encoder, lead + code + encoder.template.end_token).text == code
+        assert sampled_reply(encoder, lead + code + encoder.template.end_token).text == code

@@ -356,14 +356,14 @@ def test_chat_true_makes_our_records_string_a_question(save):
 
 def test_following_the_advice_on_chat_mends_a_recipe(save):
     from rlhf.recipe.loading import load_recipe
-    from rlhf.rewards.checks import check_kinds
+    from rlhf.rewards.checks import check_prompt_kind
 
     save("v.jsonl", [{"prompt": "Why?", "replies": ["good", "bad"], "ranks": [1, 2]}])
 
     def check(data, *overrides):
         section = load_recipe(save("r.yaml", f"model: m\nreward: {{data: {data}}}"), list(overrides)).stages["reward"]
         (vote,) = read_comparisons(section.data, chat=section.config.chat)
-        check_kinds("the reward model", vote.prompt == ASK, True)
+        check_prompt_kind("the reward model", vote.prompt == ASK, True)
 
     for data in ("v.jsonl", "{path: v.jsonl}"):
         with pytest.raises(UserError, match=r"reward model is trained on, as in \{path: FILE, chat: true\}"):

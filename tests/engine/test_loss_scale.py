@@ -19,7 +19,7 @@ def gradients(policy, size):
     policy.run_micro_batches(
         lambda batch: size * policy.log_probs([rows[at] for at in batch])[:, :1].sum(0), [[r] for r in rows]
     )
-    return torch.cat([parameter.grad.flatten() for parameter in policy.parameters()])
+    return torch.cat([parameter.grad.flatten() for parameter in policy.parameters])
 
 
 @pytest.mark.parametrize("size", [1e-8, 1.0, 30.0], ids=["would underflow", "overflows", "overflows by far"])

@@ -42,7 +42,7 @@ def assert_matches_plain(ours, plain, temperature=0.7):
     (got[:, 0] @ mix).backward()
     (log_probs @ mix).backward()
     expected = dict(plain.named_parameters())
-    assert ours.parameters()
+    assert ours.parameters
     for name, parameter in ours.loaded.model.named_parameters():
         if parameter.requires_grad:
             torch.testing.assert_close(parameter.grad, expected[name].grad, atol=2e-4, rtol=1e-3)
@@ -77,7 +77,7 @@ def test_the_attention_kernel_for_gpus_matches_too(kind, model, policy, monkeypa
 
 
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
-def test_a_passage_is_untouched_by_its_neighbours(kind, model, policy):
+def test_a_sequence_is_untouched_by_its_neighbours(kind, model, policy):
     ours, mine = policy(model(kind)), sequences()[4]
     alone, *among = (ours.log_probs_of([mine, *others])[0] for others in ([], sequences(1), sequences(2)[:2]))
     for rows in among:

@@ -3,7 +3,7 @@ import torch
 
 from rlhf.config import StageConfig
 from rlhf.engine.distributed import DistributedContext
-from rlhf.engine.optimizer import MAX_SKIPPED, Optimizer, ParameterGroup, rate_factor
+from rlhf.engine.optimizer import MAX_SKIPPED, Optimizer, ParameterGroup, schedule_factor
 from rlhf.errors import UserError
 from rlhf.trainers.loop import shuffled
 
@@ -43,7 +43,7 @@ def test_gradients_are_clipped_before_they_are_applied():
 )
 def test_schedules(schedule, rest):
     config = StageConfig(schedule=schedule, warmup=0.25)
-    assert [rate_factor(at, 4, config) for at in range(4)] == pytest.approx([0.5, *rest])
+    assert [schedule_factor(at, 4, config) for at in range(4)] == pytest.approx([0.5, *rest])
 
 
 def test_the_data_order_is_whole_epochs_from_any_starting_point():

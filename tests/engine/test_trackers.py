@@ -8,6 +8,7 @@ from accelerate import PartialState, tracking
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rlhf import UserError
+from rlhf.runs.folder import StageFolder
 from rlhf.trainers import trackers
 from tests import tiny
 from tests.trainers.stages import trainer
@@ -116,7 +117,7 @@ def interrupted(service, model, folder):
     return train
 
 
-def test_a_resumed_stage_goes_on_in_its_run_and_a_lambda_has_a_legal_name(service, sft, tmp_path):
+def test_a_resumed_stage_continues_in_its_run_and_a_lambda_has_a_legal_name(service, sft, tmp_path):
     resume = interrupted(service, sft().model, tmp_path / "ppo")
     assert [run.succeeded for run in service.runs.values()] == [False]
     resume()
@@ -143,6 +144,6 @@ def test_a_tracker_that_goes_down_costs_no_training(service, model, tmp_path, ca
 
 def test_only_the_main_process_starts_a_run(service, tmp_path, monkeypatch):
     monkeypatch.setattr(PartialState, "is_main_process", False)
-    with trackers.tracking([service.name], tmp_path, {}, True) as log:
+    with trackers.tracking([service.name], StageFolder(tmp_path), True) as log:
         log({"loss": 1.0}, 1)
     assert service.runs == {} and list(tmp_path.iterdir()) == []

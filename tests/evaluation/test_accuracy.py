@@ -3,27 +3,30 @@ import pytest
 from scipy.special import expit
 from scipy.stats import binomtest, ttest_1samp
 
+from rlhf.data.records import Reply
 from rlhf.evaluation.accuracy import Pairs, accuracy, fitted_temperature, longer_wins
 from rlhf.evaluation.intervals import mean_interval, share_interval
 from rlhf.objectives.preference import wins_of
+from rlhf.rewards.preference_groups import PreferenceGroup
 
 
 def pairs(differences, ranks=None):
     ranks = ranks or [[1, 2]] * len(differences)
     rows = enumerate(zip(differences, ranks, strict=True))
-    return Pairs.of((n, ["a", "bb"], [difference, 0.0], wins_of([0, 1], rank)) for n, (difference, rank) in rows)
+    replies = [Reply("a"), Reply("bb")]
+    return Pairs.of((n, PreferenceGroup("", replies, [], wins_of([0, 1], rank)), [gap, 0.0]) for n, (gap, rank) in rows)
 
 
 def test_a_constant_scorer_gets_a_half_and_is_seen_to_tie():
-    figures = accuracy(pairs([0.0] * 9), longer=True)
-    assert (figures["accuracy"], figures["tie_rate"], figures["log_loss"]) == pytest.approx((0.5, 1, np.log(2)))
+    metrics = accuracy(pairs([0.0] * 9), longer=True)
+    assert (metrics["accuracy"], metrics["tie_rate"], metrics["log_loss"]) == pytest.approx((0.5, 1, np.log(2)))
 
 
 def test_ties_are_outside_the_denominator_and_length_is_beside_it():
     votes = pairs([1, 1, -1, -1, 5], [[1, 2], [1, 2], [1, 2], [2, 1], [1, 1]])
-    figures = accuracy(votes, longer_wins(votes))
-    assert (figures["pairs"], figures["accuracy"]) == (4, 0.75)
-    assert (figures["length_rule"], figures["length_baseline"]) == ("shorter", 0.75)
+    metrics = accuracy(votes, longer_wins(votes))
+    assert (metrics["pairs"], metrics["accuracy"]) == (4, 0.75)
+    assert (metrics["length_rule"], metrics["length_baseline"]) == ("shorter", 0.75)
 
 
 def test_the_temperature_is_recovered_and_calibrates():

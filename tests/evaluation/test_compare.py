@@ -6,9 +6,11 @@ import pytest
 
 from rlhf import CompareConfig, JudgeConfig, RewardModel, UserError, compare
 from rlhf.cli import main
+from rlhf.config import SharedConfig
 from rlhf.data.read import read_comparisons
-from rlhf.evaluation import compare as module
-from rlhf.evaluation import policy_samples as entrants
+from rlhf.rewards.pairwise import Question
+from rlhf.rewards.sources import open_judge
+from rlhf.rollout.policies import PolicySet
 from tests import tiny
 
 FRESH = [f"{row['question']} new" for row in tiny.questions(40, seed=5)]
@@ -62,19 +64,19 @@ def test_scores_and_a_judge_of_pairs_agree_with_a_count_by_hand(run, model):
 
 
 def test_kl_and_perplexity_match_plain_transformers(run, monkeypatch):
-    drawn, measured = [], entrants.measured
-    monkeypatch.setattr(entrants, "measured", lambda *a, **k: drawn.append(a[1]) or measured(*a, **k))
+    sampled, sample = [], PolicySet.sample
+    monkeypatch.setattr(PolicySet, "sample", lambda *a, **k: sampled.append(sample(*a, **k)) or sampled[-1])
     found = compare([run / "sft", run / "ppo"], FRESH, tiny.letters)
     assert found.sampling == {"samples": 1, "temperature": 0.8, "max_new_tokens": 10}  # as trained
     sft, ppo = (tiny.plain_model(run / stage / "model") for stage in ("sft", "ppo"))
 
     def total(model, temperature):
-        return sum(tiny.plain_log_probs(model, each.sequence, temperature)[0].sum().item() for each in drawn[1])
+        return sum(tiny.plain_log_probs(model, each.sequence, temperature)[0].sum().item() for each in sampled[1])
 
-    tokens, last = sum(len(each.log_probs) for each in drawn[1]), found.models[1]
+    tokens, last = sum(len(each.sampler_log_probs) for each in sampled[1]), found.models[1]
     assert last.kl == pytest.approx((total(ppo, 0.8) - total(sft, 0.8)) / 40, abs=1e-3)
     assert last.perplexity == pytest.approx(math.exp(-total(sft, 1) / tokens), rel=1e-3)
-    assert (last.length, last.unfinished) == pytest.approx((tokens / 40, np.mean([not e.finished for e in drawn[1]])))
+    assert (last.length, last.unfinished) == pytest.approx((tokens / 40, np.mean([not e.finished for e in sampled[1]])))
 
 
 def test_a_model_with_another_tokenizer_has_a_perplexity_and_no_kl(run, tmp_path):
@@ -105,19 +107,15 @@ def test_a_classifier_judges_by_a_label_and_measures_toxicity(run, tmp_path):
 
 
 def test_a_local_language_model_judges_by_its_likelier_letter(run, model):
-    from rlhf.evaluation.judges import judge_of
-
-    from rlhf.rewards.pairwise import Question
-
     folder = tiny.save_model(run.parent / "judge", max_position_embeddings=600, seed=3, initializer_range=0.5)
-    judge, plain = judge_of(folder, JudgeConfig()), tiny.plain_model(folder)
+    judge, plain = open_judge(folder, SharedConfig()), tiny.plain_model(folder)
     questions = [Question(tiny.user(prompt), "cat", prompt) for prompt in FRESH[:12]]
     expected = []
     for question in questions:
-        a, b = judge._sequences(question)
+        a, b = judge._choices(question)
         assert judge.encoder.tokenizer.decode(b.ids).endswith("The better one is Reply B")
         expected.append(float(sum(tiny.plain_log_probs(plain, a)[0]) > sum(tiny.plain_log_probs(plain, b)[0])))
-    assert judge.answers([*questions, Question("x", "y " * 600, "z")]) == [*expected, "failed"]
+    assert judge.answer([*questions, Question("x", "y " * 600, "z")]) == [*expected, "failed"]
     assert compare([run / "sft", run / "ppo"], FRESH[:5], folder).judge["asked"] == 10
     with pytest.raises(UserError, match=r"gave no verdict.*too long"):
         compare([run / "sft", run / "ppo"], FRESH[:5], model())
@@ -130,12 +128,13 @@ def test_a_local_language_model_judges_by_its_likelier_letter(run, model):
         (lambda p, a, b: [], {}, "for each pair"),
         (lambda p, a, b: 1 / 0, {}, "ZeroDivisionError"),
         (lambda p, r: [math.nan], {}, "returned nan"),
-        (always_first, {"label": "toxic"}, "takes no --judge-label"),
+        (always_first, {"label": "toxic"}, "sets `label`, which is only for a judge that is given by its name"),
+        ("tests.tiny:letters", {"label": "toxic"}, "a function, which takes no `label`"),
         ("missing.py:judge", {}, "does not exist"),
     ],
 )
 def test_a_faulty_judge_is_named_before_any_sampling(judge, settings, message, run, monkeypatch):
-    monkeypatch.delattr(module.PolicySet, "draw")
+    monkeypatch.delattr(PolicySet, "sample")
     with pytest.raises(UserError, match=message):
         compare([run / "sft", run / "ppo"], FRESH, judge, None, JudgeConfig(**settings))
 
@@ -153,5 +152,5 @@ def test_the_command_prints_a_table_or_json_and_its_verdicts_rate_alike(run, tmp
     said = capsys.readouterr()
     assert f"{found['win_rate']:.1%} ({found['low']:.1%} to" in said.out and "trained against" in said.err
     assert main([*command, "--output", str(verdicts)]) == main([*command, "--output", str(prompts), "--overwrite"]) == 2
-    assert main([command[0], *command[2:]]) == 0  # one model alone has traits and no wins
+    assert main([command[0], *command[2:]]) == 0  # one model alone has metrics and no wins
     assert "perplexity" in (alone := capsys.readouterr().out) and "wins" not in alone

@@ -77,7 +77,7 @@ def test_default_lora_leaves_out_routers_experts_and_towers_and_says_so(name, tm
 def test_a_stage_begun_under_settings_format_2_resumes_with_the_weights_that_it_had(name, lora, tmp_path, monkeypatch):
     base = families.save(name, tmp_path / "base")
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf.runs.writer.FORMAT", 2)
+        patch.setattr("rlhf.runs.writer.SETTINGS_FORMAT", 2)
         unbroken = tune(base, tmp_path / "unbroken", lora=lora).model
         with before_step(2, terminate), pytest.raises(SystemExit):
             tune(base, tmp_path / "broken", lora=lora)

@@ -15,7 +15,9 @@ from rlhf import RewardConfig, RewardModel, RewardTrainer
 from rlhf.cli import main
 from rlhf.config import SharedConfig
 from rlhf.data.records import Reply
-from rlhf.rollout import sampler
+from rlhf.rollout.samplers import best_sampler
+from rlhf.rollout.samplers.packed import PackedSampler
+from rlhf.rollout.samplers.stock import PaddedSampler
 from tests import families, tiny
 from tests.engine.test_network import assert_matches_plain
 
@@ -89,13 +91,14 @@ def test_each_family_gets_its_fast_paths_and_they_match_plain_transformers(name,
 
     prompts, widths = [list(range(5, 5 + size)) for size in (3, 9, 30)], []
     ours.stop_ids += range(0, 120, 9)
-    drawn = sampler.sample(ours, prompts, [[0], [1], [2]], 3, 12, 0.7, lambda tokens: widths.append(len(tokens)))
-    assert ours.sampler == (sampler.OURS if packs else sampler.RETIRING)
+    sampler = best_sampler(ours)
+    episodes = tiny.sample(sampler, prompts, 3, 12, 0.7, lambda tokens: widths.append(len(tokens)))
+    assert type(sampler) is (PackedSampler if packs else PaddedSampler)
     assert widths[-1] < widths[0] or name.endswith("longrope")
-    assert row(name, family(name), ours) in PAGE.read_text(), "run python -m docs.write_families"
-    for each in drawn:
+    assert row(name, family(name), sampler) in PAGE.read_text(), "run python -m docs.write_families"
+    for each in episodes:
         np.testing.assert_allclose(
-            each.log_probs, tiny.plain_log_probs(plain, each.sequence, 0.7)[0].detach(), atol=2e-4
+            each.sampler_log_probs, tiny.plain_log_probs(plain, each.sequence, 0.7)[0].detach(), atol=2e-4
         )
 
 

@@ -1,12 +1,13 @@
-"""Expected gradients by enumeration, on a policy that at each of three places goes on or stops."""
+"""Expected gradients by enumeration, on a policy that at each of three positions continues or stops."""
 
 from itertools import product
 
 import pytest
 import torch
-from rlhf.objectives.estimators import Episodes, estimator_of
 
 from rlhf import PPOConfig
+from rlhf.objectives.advantages import estimator_for
+from tests.objectives.test_advantages import episode_batch
 
 REPLIES = [[1], [0, 1], [0, 0, 1], [0, 0, 0]]  # 1 stops; the last runs to the limit
 SCORES = torch.tensor([0.3, 1.0, -0.5, 2.0], dtype=torch.float64)
@@ -30,8 +31,8 @@ def expected_gradient(values, **settings):
     config, loss = PPOConfig(samples_per_prompt=3, **settings), 0
     for group in map(list, product(range(4), repeat=3)):
         mask, zeros = MASKS[group], torch.zeros(3, 3, dtype=torch.float64)
-        episodes = Episodes(SCORES[group], zeros, values * mask, mask, lambda _: torch.tensor([1.0, 0.5, 1.25]))
-        advantages = estimator_of(config).advantages(episodes, config)
+        batch = episode_batch(SCORES[group], zeros, values * mask, mask)
+        advantages = estimator_for(config)(batch, config, lambda _: torch.tensor([1.0, 0.5, 1.25]))
         loss = loss + CHANCES[group].prod().detach() * (advantages * LOG_PROBS[group]).sum() / 3
     return torch.autograd.grad(loss, LOGITS, retain_graph=True)[0]
 

@@ -7,14 +7,23 @@ import transformers
 from rlhf import Reward, RewardModel, UserError
 from rlhf.config import SharedConfig
 from rlhf.data.messages import answered
-from rlhf.rewards.scorer import fingerprints, weighted_sum
-from rlhf.rewards.sources import term_of, terms_of
+from rlhf.data.records import Reply
+from rlhf.rewards.scorer import Response, fingerprints, weighted_sum
+from rlhf.rewards.sources import open_rewards, open_scorer
 from tests import tiny
 from tests.tiny import user
 
 FP32 = SharedConfig(precision="fp32")
 LABELS = {"id2label": {0: "SAD", 1: "GLAD", 2: "MAD"}}
 REPLIES = ["tea good", "", "map " * 9 + "bad"]
+
+
+def responses(prompts, replies):
+    return [Response(prompt, Reply(reply)) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def totals(scorers, prompts, replies):
+    return weighted_sum(scorers, {scorer.key: scorer(responses(prompts, replies)) for scorer in scorers})
 
 
 def classifier(folder, kind="bert", **changes):
@@ -66,12 +75,12 @@ def test_a_language_model_and_an_unnamed_or_unknown_label_are_refused(model, tmp
             RewardModel(source, label=label)
 
 
-def test_terms_add_up_with_their_weights_and_signs(tmp_path):
+def test_rewards_add_up_with_their_weights_and_signs(tmp_path):
     (tmp_path / "mine.py").write_text("def size(prompts, replies):\n    return [len(reply) for reply in replies]\n")
     rewards = [tiny.count_good, (tiny.count_good, 10), Reward(function=f"{tmp_path}/mine.py:size", weight=-0.5)]
-    terms = terms_of(rewards, FP32)
-    assert [term.name for term in terms] == ["count_good_1", "count_good_2", "size"]
-    assert weighted_sum(terms, ["", ""], ["good", "bad"]).tolist() == [9, -1.5]
+    scorers = open_rewards(rewards, FP32)
+    assert [scorer.name for scorer in scorers] == ["count_good_1", "count_good_2", "size"]
+    assert totals(scorers, ["", ""], ["good", "bad"]).tolist() == [9, -1.5]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +98,7 @@ def test_terms_add_up_with_their_weights_and_signs(tmp_path):
 )
 def test_a_failing_function_never_becomes_a_score(function, message):
     with pytest.raises(UserError, match=message):
-        term_of(function, FP32)(["", ""], ["good", "bad"])
+        open_scorer(function, FP32)(responses(["", ""], ["good", "bad"]))
 
 
 def test_an_ensemble_is_its_members_mean_or_the_worst_for_its_sign(reward, tmp_path):
@@ -100,16 +109,14 @@ def test_an_ensemble_is_its_members_mean_or_the_worst_for_its_sign(reward, tmp_p
         ({"combine": "worst"}, each.min(0)),
         ({"combine": "worst", "weight": -2}, -2 * each.max(0)),
     ]:
-        assert weighted_sum(terms_of([Reward(ensemble=names, **keys)], FP32), prompts, REPLIES) == pytest.approx(
-            expected
-        )
+        assert totals(open_rewards([Reward(ensemble=names, **keys)], FP32), prompts, REPLIES) == pytest.approx(expected)
     classifier(tmp_path, num_labels=1)
     with pytest.raises(UserError, match="arbitrary offset"):
-        term_of(Reward(ensemble=[names[0], str(tmp_path)], combine="worst"), FP32)
+        open_scorer(Reward(ensemble=[names[0], str(tmp_path)], combine="worst"), FP32)
     with pytest.raises(UserError, match="two different models"):
         Reward(ensemble=names[:1] * 2)
 
 
 def test_a_fingerprint_has_the_weight_as_it_was_typed():
     rewards = [Reward(function="tests.tiny:letters", weight=2), tiny.letters, (tiny.letters, 2)]
-    assert [repr(each[-1]) for each in fingerprints(terms_of(rewards, FP32))] == ["2", "1.0", "2.0"]
+    assert [repr(each[-1]) for each in fingerprints(open_rewards(rewards, FP32))] == ["2", "1.0", "2.0"]

@@ -1,4 +1,4 @@
-"""A CUDA card, made by replacing the calls that reach the driver. torch's Python, autocast and accelerate are real."""
+"""A CUDA GPU, made by replacing the calls that reach the driver. torch's Python, autocast and accelerate are real."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -10,19 +10,19 @@ from torch._decomp import decomposition_table
 from tests.simulated.autograd import Engine
 from tests.simulated.tensors import Device, aten, mapped, tensors_in
 
-CARDS = {"H100": ((9, 0), 80), "T4": ((7, 5), 15), "V100": ((7, 0), 16)}  # compute capability, GiB
+GPUS = {"H100": ((9, 0), 80), "T4": ((7, 5), 15), "V100": ((7, 0), 16)}  # compute capability, GiB
 WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Card(Device):
+class GPU(Device):
     def __init__(self):
         super().__init__("cuda")
-        self.capture, self.cuda_graphs = None, 0
+        self.capture, self.replays = None, 0
         self.reset()
         torch._C._ensureCUDADeviceGuardSet()
         del os.environ["CUDA_VISIBLE_DEVICES"]
         torch.autograd.Variable._execution_engine = Engine()
-        torch.compiler.set_stance("force_eager")  # Triton's kernels need a real card
+        torch.compiler.set_stance("force_eager")  # Triton's kernels need a real GPU
         for choice in ("flash", "mem_efficient", "cudnn"):  # sdpa would ask the driver from C++
             getattr(torch.backends.cuda, f"enable_{choice}_sdp")(False)
         torch._C._get_flash_sdp_enabled = lambda: True
@@ -34,8 +34,8 @@ class Card(Device):
         self._replace_driver()
 
     def reset(self, name="H100", free=None):
-        """Become this card, with so many bytes free."""
-        self.name, (self.capability, gib) = name, CARDS[name]
+        """Become this GPU, with so many bytes free."""
+        self.name, (self.capability, gib) = name, GPUS[name]
         self.total, self.free = gib << 30, gib << 30 if free is None else free
 
     def _replace_driver(self):
@@ -91,20 +91,20 @@ class Card(Device):
 class Graph:
     """As in CUDA, a capture runs no kernel, and a replay runs them on the same memory with none of their Python."""
 
-    def __init__(self, card):
-        self.card, self.kernels = card, []
+    def __init__(self, gpu):
+        self.gpu, self.kernels = gpu, []
 
     def capture_begin(self, *_, **__):
-        self.card.capture = self.kernels
+        self.gpu.capture = self.kernels
 
     def __getattr__(self, name):
         return None
 
     def capture_end(self):
-        self.card.capture = None
+        self.gpu.capture = None
 
     def replay(self):
-        self.card.cuda_graphs += 1
+        self.gpu.replays += 1
         with torch._C._DisableTorchDispatch():
             for operation, arguments, keywords, result in self.kernels:
                 for place, value in zip(tensors_in(result), tensors_in(operation(*arguments, **keywords)), strict=True):

@@ -42,7 +42,7 @@ def command(*arguments, typed=""):
 
 
 def assert_near(ours, theirs):
-    """Two results in JSON values have the same texts, and the same figures but for rounding and times."""
+    """Two results in JSON values have the same texts, and the same numbers but for rounding and times."""
     if isinstance(ours, dict):
         assert ours.keys() == theirs.keys()
         ours, theirs = ([each[key] for key in ours if key != "seconds"] for each in (ours, theirs))
@@ -89,7 +89,7 @@ def test_a_stage_resumes_on_the_device_from_its_own_checkpoint_or_the_cpus(metho
     interrupt(*start, tmp_path / "cpu", step=2)
     for name in ("own", "cpu"):
         there(train, *start, tmp_path / name)
-        assert "going on from step" in capsys.readouterr().err
+        assert "resuming from step" in capsys.readouterr().err
         assert_same_run(tmp_path / "whole", tmp_path / name)
 
 

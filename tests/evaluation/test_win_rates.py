@@ -3,7 +3,6 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from rlhf.evaluation.metrics import columns_of, means_of, repetition, with_traits
 from rlhf.evaluation.win_rates import win_rate
 
 
@@ -48,13 +47,3 @@ def test_copies_of_a_prompts_pairs_do_not_narrow_the_intervals():
     outcomes, gaps, _ = biased(1, 0, 60)
     once, tenfold = rated(outcomes, gaps), rated(outcomes.repeat(10), gaps.repeat(10), np.arange(60).repeat(10))
     assert (tenfold.low, tenfold.controlled_low) == pytest.approx((once.low, once.controlled_low), abs=0.02)
-
-
-def test_traits_by_hand():
-    assert (repetition([1, 2, 1, 2, 1, 2]), repetition([1, 2, 3, 4]), repetition([7])) == (0.5, 0, 0)
-    rows = [
-        {"reply": text, "tokens": tokens, "loss": 3} for text, tokens in [("a", [1, 2, 3]), ("b", [1, 2]), (" ", [9])]
-    ]
-    # Six pairs, counting each start: (start, 1) and (1, 2) twice, then (2, 3) and (start, 9).
-    expected = {"length": 2, "repetition": 0, "diversity": 4 / 6, "empty": 1 / 3, "perplexity": np.exp(9 / 6)}
-    assert means_of(columns_of(with_traits(rows))) == pytest.approx(expected)

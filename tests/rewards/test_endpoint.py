@@ -9,12 +9,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rlhf import JudgeConfig, UserError
+from rlhf import JudgeConfig, Reward, UserError
 from rlhf.cli import main
-from rlhf.data.records import PromptRow, Reply
+from rlhf.data.records import Reply
 from rlhf.rewards.retries import PATIENCE
+from rlhf.rewards.scorer import Response
 from rlhf.rewards.sources import endpoint
-from rlhf.rewards.sources.endpoint import EndpointJudge, parsed
+from rlhf.rewards.sources.endpoint import EndpointJudge, parse_answer
 from tests import tiny
 
 KEY = "sk-very-secret-123"
@@ -75,14 +76,16 @@ def fair(a, b, count):
     return "A would be [[A]] if it were good. " + ("[[A]]" if "good" in a else "[[B]]")
 
 
-def ask(url, replies=REPLIES, probe=False, **settings):
-    judge = EndpointJudge(url, JudgeConfig(**{"model": "wise", "requests": 1, "retries": 2} | settings))
-    if probe:
-        judge.probe(PromptRow(""))
-    replies = [list(map(Reply, side)) for side in replies]
-    return [
-        verdict.share for verdict in judge.verdicts(list(map(PromptRow, PROMPTS)), replies, [(0, 1)])[0]
-    ], judge.account()
+def judge_at(url, **settings):
+    return EndpointJudge(Reward(endpoint=url, **JudgeConfig(model="wise", **settings).reward_keys()))
+
+
+def ask(url, replies=REPLIES, try_out=False, **settings):
+    judge = judge_at(url, **{"requests": 1, "retries": 2} | settings)
+    if try_out:
+        judge.try_out("", {})
+    pairs = [(Response(p, Reply(a)), Response(p, Reply(b))) for p, a, b in zip(PROMPTS, *replies, strict=True)]
+    return [verdict.share for verdict in judge.compare(pairs)], dict(judge.counts)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +100,7 @@ def ask(url, replies=REPLIES, probe=False, **settings):
     ],
 )
 def test_parsing(text, answer):
-    assert parsed(text) == answer
+    assert parse_answer(text) == answer
 
 
 def test_both_orders_are_asked_and_replies_stay_text(serve):
@@ -125,9 +128,9 @@ def test_unparsable_answers_and_failures_are_counted_apart_and_passing_faults_ar
     def moody(a, b, count):
         return "Hard to say." if a == "bad 3" else (400, "too long") if a == "good 4" else fair(a, b, count)
 
-    shares, account = ask(serve(lambda a, b, n: (429, "") if n % 3 else moody(a, b, n))[0])
+    shares, counts = ask(serve(lambda a, b, n: (429, "") if n % 3 else moody(a, b, n))[0])
     assert shares == [0, 0, 0, None, None, 0, 0, 0, 0, 0]
-    assert (account["unparsable"], account["failed"]) == (1, 1)
+    assert (counts["unparsable"], counts["failed"]) == (1, 1)
 
 
 def test_retries_are_bounded_and_an_outage_ends_the_asking(serve, monkeypatch):
@@ -140,7 +143,7 @@ def test_retries_are_bounded_and_an_outage_ends_the_asking(serve, monkeypatch):
 def test_a_server_that_does_not_answer_in_time_is_given_up(serve):
     url, seen = serve(lambda *_: threading.Event().wait(0.5) or "[[A]]")
     with pytest.raises(UserError, match="does not answer"):
-        EndpointJudge(url, JudgeConfig(model="wise", timeout=0.05, retries=1)).probe(PromptRow(""))
+        judge_at(url, timeout=0.05, retries=1).try_out("", {})
     assert len(seen) <= 2
 
 
@@ -194,16 +197,16 @@ def test_criteria_too_long_for_a_local_judge_are_refused_before_sampling(compare
     judge = tiny.save_model(tmp_path / "judge", max_position_embeddings=600)
     (tmp_path / "rules.md").write_text("Be kind. " * 100)
     assert compare("sft ppo", "--judge", judge, "--judge-criteria", "rules.md") == 2
-    assert "leave no room for replies in the 600 tokens" in capsys.readouterr().err
+    assert "leaves no room for replies in the 600 tokens" in capsys.readouterr().err
 
 
 def test_a_model_that_refuses_the_default_temperature_gets_none(serve, capsys):
     refusal = 400, json.dumps({"error": {"message": "Not 0, only the default.", "param": "temperature"}})
     url, seen = serve(lambda a, b, n: refusal if "temperature" in seen[-1][2] else fair(a, b, n))
-    assert ask(url, probe=True)[0] == [0] * 10
+    assert ask(url, try_out=True)[0] == [0] * 10
     assert len(seen) == 22 and "refuses a temperature of 0" in capsys.readouterr().err
     with pytest.raises(UserError, match="only the default"):
-        ask(url, probe=True, temperature=0.3)
+        ask(url, try_out=True, temperature=0.3)
 
 
 def test_a_quota_by_the_minute_is_waited_out(serve, waits):
