@@ -59,11 +59,6 @@ def prefix_keys(prompt: Prompt) -> PrefixKeys:
     return PrefixKeys(keys)
 
 
-def split_key(prompt: Prompt) -> int:
-    """Of the first user turn."""
-    return prefix_keys(prompt)[0]
-
-
 def conversation_keys(prompts: Iterable[Prompt]) -> list[int]:
     return conversation_keys_from(list(map(prefix_keys, prompts)))
 

@@ -78,7 +78,7 @@ def gather_to_cpu(tensor: Any) -> Tensor:
 
 
 def shard_like(full: Tensor, parameter: Any) -> Tensor:
-    """The inverse of `gather_to_cpu`: a copy on the parameter's device, scattered from the main process if it is sharded."""
+    """The inverse of `gather_to_cpu`: a copy on the parameter's device, scattered from rank 0 if it is sharded."""
     if not is_sharded(parameter):
         return torch.empty_like(parameter).copy_(full)
     from torch.distributed.tensor import distribute_tensor
