@@ -70,7 +70,7 @@ def guarded(story, iterations=60, seed=0, **settings):
         ({"loop": True}, "max_repetition", "repeat themselves"),
         ({"empty": 0.5}, "max_empty", "going empty"),
         ({"words": 20}, "min_diversity", "become alike"),
-        ({"judge": -1.5}, "heed_judge", "have parted"),
+        ({"judge": -1.5}, "heed_judge", "have diverged"),
     ],
 )
 def test_each_collapse_is_named_and_stopped_and_the_best_earlier_policy_is_kept(collapse, limit, words):
