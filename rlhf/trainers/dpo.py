@@ -100,6 +100,8 @@ class DPOTrainer(Trainer[DPOConfig, DPOResult]):
                 ids := self.encoder.fit_prompt(group.prompt, params.max_new_tokens)[0]
             ):
                 prompts[prompt_key(group.prompt)] = EncodedPrompt(group.prompt, ids, {})
+        if not prompts:  # choosing the samplers would run both models for nothing
+            return verdict_metrics([], []) | {"symptoms": symptoms_after([], [])}
         evaluation = HeldOutEvaluation(best_sampler(policy), reference, evaluator, config.seed, params)
         before, after = evaluation.for_verdict(list(prompts.values()), self.stage)
         return verdict_metrics(before, after) | {"symptoms": symptoms_after(before, after)}

@@ -128,7 +128,7 @@ def test_long_replies_share_one_shortened_prompt_and_get_no_end_token_once_cut()
 
 def test_a_prompt_that_fills_the_room_is_counted_and_a_judge_cannot_ask_for_columns(model, tmp_path):
     rows = [*tiny.pairs(20), tiny.pairs(1)[0] | {"prompt": tiny.user("map " * 99)}]
-    trainer = DPOTrainer(model(), rows, DPOConfig(max_length=40), judge=lambda p, r, answer: r, output=tmp_path)
+    trainer = DPOTrainer(model(), rows, DPOConfig(max_length=40), judge=lambda p, replies, answer: [], output=tmp_path)
     assert trainer.data.summary["dropped"] == {"the prompt alone fills max_length": 1}
     with pytest.raises(UserError, match="`answer` asks for a column"):
         trainer.train()
