@@ -10,7 +10,7 @@ from peft import AutoPeftModelForSequenceClassification
 from rlhf import RewardConfig, RewardModel, RewardTrainer, Split, UserError
 from rlhf.config import SharedConfig
 from rlhf.data.messages import answered
-from rlhf.data.splits import split_key
+from rlhf.data.splits import prefix_keys
 from rlhf.models.saving import update_json
 from tests import tiny
 from tests.conftest import FAST
@@ -52,8 +52,8 @@ def test_an_encoder_backbone_learns_and_reloads_as_it_was_judged(lora, tmp_path)
     trainer = RewardTrainer(base, tiny.pairs(200), config, output=tmp_path / "reward")
     result, rows = trainer.train(), tiny.pairs(200)
     assert result.accuracy > 0.9
-    keys = {split_key(group.prompt) for group in trainer.splits.validation}
-    held = [(row["prompt"], r["text"]) for row in rows if split_key(row["prompt"]) in keys for r in row["replies"]]
+    keys = {prefix_keys(group.prompt)[0] for group in trainer.splits.validation}
+    held = [(row["prompt"], r["text"]) for row in rows if prefix_keys(row["prompt"])[0] in keys for r in row["replies"]]
     scores = RewardModel(result.model, config=FP32)(*zip(*held, strict=True))
     assert np.mean(scores) == pytest.approx(0, abs=1e-3)  # centred on validation
     assert np.mean(scores[0::2]) > np.mean(scores[1::2]) + 1
@@ -86,8 +86,8 @@ def test_eval_data_is_the_test_set_and_is_not_trained_on(model):
     rows = tiny.pairs(100)
     trainer = RewardTrainer(model(), rows, eval_data=rows[:30])
     assert len(trainer.splits.test) == 30
-    assert not {split_key(each.prompt) for each in trainer.splits.test} & {
-        split_key(each.prompt) for each in trainer.splits.train
+    assert not {prefix_keys(each.prompt)[0] for each in trainer.splits.test} & {
+        prefix_keys(each.prompt)[0] for each in trainer.splits.train
     }
 
 
