@@ -291,7 +291,7 @@ class PPOConfig(StageConfig):
         return self.max_new_tokens or MIN_NEW_TOKENS
 
     @property
-    def warmup_iterations(self) -> int:
+    def critic_only_iterations(self) -> int:
         """The critic's warm-up, shortened so that even the shortest run trains the policy."""
         return 0 if self.critic == "none" else min(self.critic_warmup, self.iterations - 1)
 

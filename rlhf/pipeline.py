@@ -45,17 +45,15 @@ def run_recipe(
     dist.on_main_process(lambda: _check_owned(recipe))
     dist.on_main_process(archive.finish_moving)
     recipe = dist.on_main_process(recipe.dated)
-    stored = dist.on_main_process(
-        lambda: {n: StageFolder(recipe.output / n).settings_if_begun() for n in recipe.stages}
-    )
+    folders = {name: StageFolder(recipe.output / name) for name in recipe.stages}
+    stored = dist.on_main_process(lambda: {name: folder.settings_if_begun() for name, folder in folders.items()})
 
     # A repeated --from or --extend resumes its own stages, unless their settings have changed again.
     repeated = dist.on_main_process(lambda: archive.folder_for(command)) or "extends" in stored.get(extend or "", {})
     afresh = [redo_from, *later_than(redone)] if redone else []
     kept = {name: settings for name, settings in stored.items() if recipe.stages[name].kind not in afresh}
-    commits = {
-        k: v for settings in (stored if repeated else kept).values() for k, v in settings.get("commits", {}).items()
-    }
+    pinning = (stored if repeated else kept).values()
+    commits = {name: commit for settings in pinning for name, commit in settings.get("commits", {}).items()}
     trainers = _checked_trainers(recipe, stages, {name: kept.get(name, {}) | {"commits": commits} for name in stages})
     methods = _methods(recipe, recipe.compare, trainers[stages[-1]]) if recipe.compare and not only else None
     if redone and not (repeated and dist.on_main_process(lambda: _are_unchanged(trainers, stored))):

@@ -94,7 +94,7 @@ def policy(folder, **settings):
 def sample(sampler, prompts, samples, max_new_tokens, temperature=1.0, on_token=None, first_group=0):
     """Episodes for prompts that are token ids. A prompt's only seed is its group number."""
     groups = {group: EncodedPrompt("", ids, {}) for group, ids in enumerate(prompts, first_group)}
-    return sample_episodes(sampler, groups, (), SamplingParams(max_new_tokens, temperature, samples), on_token)
+    return sample_episodes(sampler, groups, (), SamplingParams(max_new_tokens, temperature, samples, on_token))
 
 
 def episode(encoder, prompt, ids, finished=True, columns=None):

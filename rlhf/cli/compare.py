@@ -7,9 +7,7 @@ from typing import Any
 
 from rlhf.cli.parser import (
     SCORER_HELP,
-    add_precision,
-    add_prompts,
-    add_reward,
+    add_sampling,
     add_settings,
     command_parser,
     output_from,
@@ -34,15 +32,11 @@ NO_OPPONENT = (
 def main(name: str, arguments: list[str]) -> None:
     parser = command_parser(name)
     parser.add_argument("models", nargs="+", metavar="MODEL", help="Hub names or folders. The first is the baseline.")
-    add_prompts(parser)
     parser.add_argument("--judge", required=True, help=SCORER_HELP)
     parser.add_argument("--output", help="Also write the verdicts to this file, as comparisons.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
     parser.add_argument("--json", action="store_true", help="Print the metrics as JSON.")
-    add_settings(parser, CompareConfig)
     add_settings(parser, JudgeConfig, prefix="judge_")
-    add_reward(parser, "whose mean is reported, and which picks for --best-of")
-    add_precision(parser)
+    add_sampling(parser, CompareConfig, "whose mean is reported, and which picks for --best-of")
     options = parser.parse_args(arguments)
     config, judging = settings_from(options, CompareConfig), settings_from(options, JudgeConfig, "judge_")
     rewards, running = rewards_from(options), SharedConfig(precision=options.precision)

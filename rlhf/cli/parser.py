@@ -69,20 +69,21 @@ def add_precision(parser: Parser) -> None:
     parser.add_argument("--precision", choices=typing.get_args(Precision), default="auto", help=words)
 
 
-def add_prompts(parser: Parser) -> None:
+def add_sampling(parser: Parser, settings: Any, reward_purpose: str) -> None:
+    """The flags of the commands that sample replies to a file of prompts."""
     parser.add_argument("--prompts", required=True, help="A file or Hub data set of prompts, Q&A or comparisons.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
     add_settings(parser, DataSource, READING)
+    add_settings(parser, settings)
+    words = f"A reward model, a classifier or FILE.py:NAME, {reward_purpose}. Repeat it for an ensemble of models."
+    parser.add_argument("--reward", action="append", metavar="MODEL", help=words)
+    parser.add_argument("--reward-combine", choices=("mean", "worst"), default="mean", help="An ensemble's scores.")
+    add_settings(parser, ScoreConfig, prefix="reward_")
+    add_precision(parser)
 
 
 def prompts_from(options: Any) -> DataSource:
     return DataSource(options.prompts, **{setting: options[setting] for setting in READING})
-
-
-def add_reward(parser: Parser, purpose: str) -> None:
-    words = f"A reward model, a classifier or FILE.py:NAME, {purpose}. Repeat it for an ensemble of models."
-    parser.add_argument("--reward", action="append", metavar="MODEL", help=words)
-    parser.add_argument("--reward-combine", choices=("mean", "worst"), default="mean", help="An ensemble's scores.")
-    add_settings(parser, ScoreConfig, prefix="reward_")
 
 
 def rewards_from(options: Any) -> list[Reward]:

@@ -1,14 +1,13 @@
 """`rlhf sample`: replies from one or more models, to label here or in Label Studio; or the best of them, to distil."""
 
+__lazy_modules__ = ["rlhf.evaluation.sampling", "rlhf.rollout.policies"]  # which import torch
+
 import shlex
 from pathlib import Path
 from typing import Any
 
 from rlhf.cli.parser import (
-    add_precision,
-    add_prompts,
-    add_reward,
-    add_settings,
+    add_sampling,
     command_parser,
     output_from,
     prompts_from,
@@ -20,21 +19,19 @@ from rlhf.console import say
 from rlhf.data.tally import Tally
 from rlhf.data.write import to_json, write_jsonl
 from rlhf.errors import UserError
+from rlhf.evaluation.sampling import sample_best, sample_candidates
 from rlhf.labeling.label_studio import config_path, write_tasks
 from rlhf.rollout.config import SampleConfig
+from rlhf.rollout.policies import PolicySet
 
 
 def main(name: str, arguments: list[str]) -> None:
     parser = command_parser(name)
     parser.add_argument("models", nargs="+", metavar="MODEL", help="A Hub name, or a model's or a stage's folder.")
-    add_prompts(parser)
     parser.add_argument("--output", required=True, help="The file to write.")
     parser.add_argument("--to", choices=("replies", "label-studio"), default="replies", help="The layout to write.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace the output if it exists.")
-    add_settings(parser, SampleConfig)
     parser.add_argument("--best-of", type=int, help="Write only the best of this many replies, as data for SFT.")
-    add_reward(parser, "which picks for --best-of")
-    add_precision(parser)
+    add_sampling(parser, SampleConfig, "which picks for --best-of")
     options = parser.parse_args(arguments)
     running = SharedConfig(precision=options.precision)
     config, output = settings_from(options, SampleConfig), output_from(options, prompts_from(options))
@@ -48,10 +45,9 @@ def _to_label(options: Any, config: SampleConfig, running: SharedConfig, output:
         config_path(output)
         if config.samples == 1 == len(options.models):
             raise UserError("a task needs two replies: raise --samples, or name a second model.")
-
-    from rlhf.evaluation.sampling import sample_candidates
-
-    candidates = sample_candidates(options.models, prompts_from(options), config, running, tally := Tally())
+    policies, tally = PolicySet(options.models, config, config.chat, running), Tally()
+    samples = config.samples or (2 if len(options.models) == 1 else 1)
+    candidates = sample_candidates(policies, prompts_from(options), samples, tally)
     say(f"{options.prompts}: {tally}.")
     replies = [reply for each in candidates for reply in each.replies]
     if (cut := sum(reply.cut_off for reply in replies)) and not isinstance(candidates[0].prompt, str):
@@ -73,12 +69,8 @@ def _to_distil(options: Any, config: SampleConfig, running: SharedConfig, output
         )
     if options.best_of * len(options.models) > 1 and not rewards:
         raise UserError("--best-of needs --reward to pick by.")
-
-    from rlhf.evaluation.sampling import sample_best
-
-    best = sample_best(
-        options.models, prompts_from(options), options.best_of, rewards, config, running, tally := Tally()
-    )
+    policies, tally = PolicySet(options.models, config, config.chat, running), Tally()
+    best = sample_best(policies, prompts_from(options), options.best_of, rewards, tally)
     say(f"{options.prompts}: {tally}.")
     if not best:
         raise UserError("there is no reply to write.")

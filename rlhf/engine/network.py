@@ -19,11 +19,12 @@ from rlhf.console import say_once
 from rlhf.data.encoding import TokenSequence
 from rlhf.engine import attention, memory
 from rlhf.engine.budget import Budget
-from rlhf.engine.cpu.workers import backward, cpu_workers
+from rlhf.engine.cpu.workers import cpu_workers
 from rlhf.engine.cuda.varlen import VarlenAttention
 from rlhf.engine.devices import describe_device
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.loss_scale import LossScale
+from rlhf.engine.optimizer import backward
 from rlhf.engine.packable import rope_boundary
 from rlhf.engine.packing import PackedRow, even_micro_batches, pack
 from rlhf.engine.sharding import Shards
@@ -192,33 +193,26 @@ class Network:
 
     def hidden(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """The last hidden states, [N, E]."""
-        return self.forward(
-            partial(self.core.base_model, use_cache=False), lambda out: out.last_hidden_state, sequences
-        )
+        return self.forward(self.core.base_model, lambda output: output.last_hidden_state, sequences)
 
     def forward(self, model: Callable, select: Callable[[Any], Tensor], sequences: Sequence[TokenSequence]) -> Tensor:
         """The part of the model's output that `select` picks, at the output positions."""
+        model = partial(model, use_cache=False)
         long = [len(sequence.inputs) > (self.rope_boundary or math.inf) for sequence in sequences]
         if not self.rope_boundary or (len(set(long)) == 1 and not self.shards):  # all ranks must run the same passes
             return self._forward_once(model, select, sequences)
         groups = [[p for p, own in zip(sequences, long, strict=True) if own == side] for side in (False, True)]
-        rows = torch.cat(
-            [self._forward_once(model, select, group or [DUMMY])[: None if group else 0] for group in groups]
-        )
+        outputs = [self._forward_once(model, select, group or [DUMMY])[: None if group else 0] for group in groups]
         order = np.argsort(np.repeat(long, [len(sequence.output_positions) for sequence in sequences]), kind="stable")
-        return rows[self.tensor(np.argsort(order))]
+        return torch.cat(outputs)[self.tensor(np.argsort(order))]
 
-    def _forward_once(
-        self, model: Callable, select: Callable[[Any], Tensor], sequences: Sequence[TokenSequence]
-    ) -> Tensor:
+    def _forward_once(self, model: Callable, select: Callable, sequences: Sequence[TokenSequence]) -> Tensor:
         if not self.packed:
             inputs, index = self.padded(sequences)
             with self.dist.autocast():
                 return select(model(**inputs))[index]
         layout = pack([sequence.inputs for sequence in sequences], self.shares_prefixes)
-        indices = np.concatenate(
-            [path[sequence.output_positions] for path, sequence in zip(layout.paths, sequences, strict=True)]
-        )
+        indices = np.concatenate([path[s.output_positions] for path, s in zip(layout.paths, sequences, strict=True)])
         ids, positions = self.tensor(layout.ids)[None], self.tensor(layout.positions)[None]
         with self.dist.autocast():
             row = select(model(input_ids=ids, position_ids=positions, attend=self.attend_over(layout))).squeeze(0)
@@ -244,10 +238,8 @@ class Network:
             for name, (rows, fill) in columns.items()
         }
         rows = np.repeat(np.arange(len(sequences)), [len(sequence.output_positions) for sequence in sequences])
-        return inputs, (
-            self.tensor(rows),
-            self.tensor(np.concatenate([sequence.output_positions for sequence in sequences])),
-        )
+        positions = np.concatenate([sequence.output_positions for sequence in sequences])
+        return inputs, (self.tensor(rows), self.tensor(positions))
 
     def tensor(self, numbers: Any) -> Tensor:
         return torch.as_tensor(numbers, dtype=torch.long, device=self.dist.device)
@@ -262,9 +254,8 @@ class Network:
         return [ids[:12], np.r_[ids[:5], ids[12:17]], ids[17:]]
 
     def probe(self, function: Callable[[Sequence[TokenSequence]], Tensor]) -> Tensor:
-        return self.without_gradients(
-            lambda: function([TokenSequence(row, np.arange(2, len(row))) for row in self.probe_ids()])
-        )
+        sequences = [TokenSequence(ids, np.arange(2, len(ids))) for ids in self.probe_ids()]
+        return self.without_gradients(lambda: function(sequences))
 
     def probe_outputs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """What a fast path must reproduce from plain transformers."""

@@ -1,14 +1,14 @@
-"""The optimiser step: gradients are all-reduced, clipped, and applied only if they are finite."""
+"""The optimiser step: gradients are accumulated, all-reduced, clipped, and applied if finite."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rlhf.config import StageConfig
+from rlhf.engine.cpu.workers import run_concurrently
 from rlhf.engine.distributed import DistributedContext
 from rlhf.engine.loss_scale import LossScale
 from rlhf.engine.sharding import gather_to_cpu, is_sharded, shard_like
@@ -18,18 +18,13 @@ BUCKET = 1 << 25  # gradient elements in one collective
 MAX_SKIPPED = 10  # steps in a row
 
 
-@dataclass(frozen=True)
 class ParameterGroup:
-    """Weights that share a learning rate, a schedule and a clipping norm."""
+    """A model's trained weights, which share a learning rate, a schedule of `steps` and a clipping norm."""
 
-    named: Mapping[str, nn.Parameter]
-    learning_rate: float
-    steps: int
-    loss_scale: LossScale | None = None  # of its model, in fp16
-
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        return list(self.named.values())
+    def __init__(self, model: Any, learning_rate: float, steps: int) -> None:
+        self.named: Mapping[str, nn.Parameter] = model.named_parameters
+        self.loss_scale: LossScale | None = model.loss_scale  # in fp16
+        self.parameters, self.learning_rate, self.steps = list(self.named.values()), learning_rate, steps
 
 
 def schedule_factor(step: int, steps: int, config: StageConfig) -> float:
@@ -39,6 +34,34 @@ def schedule_factor(step: int, steps: int, config: StageConfig) -> float:
         return (step + 1) / (warmup + 1)
     done = (min(step, steps - 1) - warmup) / max(steps - warmup, 1)
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+
+
+def backward[T](
+    workers: int,
+    losses: Callable[[T], Tensor],
+    batches: Sequence[T],
+    parameters: Sequence[nn.Parameter],
+    scale: float = 1.0,
+) -> list[Tensor]:
+    """Accumulate the gradients of `scale * losses(batch)[0]`. Returns each batch's loss and metrics, detached."""
+
+    def work(batch: T) -> tuple[Tensor, Sequence[Tensor | None]]:
+        outputs = losses(batch)
+        if outputs.requires_grad and workers > 1:
+            return outputs.detach(), torch.autograd.grad(outputs[0] * scale, parameters, allow_unused=True)
+        if outputs.requires_grad:
+            (outputs[0] * scale).backward()
+        return outputs.detach(), ()
+
+    def accumulate(result: tuple[Tensor, Sequence[Tensor | None]]) -> Tensor:
+        pairs = [(p, gradient) for p, gradient in zip(parameters, result[1], strict=False) if gradient is not None]
+        for parameter, _ in pairs:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        if pairs:  # one call, because each call has to take the GIL back from the workers
+            torch._foreach_add_([p.grad for p, _ in pairs], [gradient for _, gradient in pairs])  # type: ignore[misc]
+        return result[0]
+
+    return run_concurrently(workers, work, batches, accumulate)
 
 
 class Optimizer:
@@ -88,9 +111,8 @@ class Optimizer:
 
     def learning_rate(self, name: str) -> float:
         """For that group's next step."""
-        return self.groups[name].learning_rate * schedule_factor(
-            self.steps_taken[name], self.groups[name].steps, self.config
-        )
+        group = self.groups[name]
+        return group.learning_rate * schedule_factor(self.steps_taken[name], group.steps, self.config)
 
     def _all_reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         buckets: list[list[Tensor]] = []
@@ -124,11 +146,8 @@ class Optimizer:
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        stored = {
-            key.removesuffix(".weight")
-            for key in tensors
-            if key.partition(".")[0] in self.groups and key.endswith(".weight")
-        }
+        weights = (key for key in tensors if key.partition(".")[0] in self.groups and key.endswith(".weight"))
+        stored = {key.removesuffix(".weight") for key in weights}
         if odd := sorted(stored ^ self.named.keys()):
             raise UserError(f"the checkpoint's weights are not those that now train: only one side has {odd[0]}.")
         self.skipped, *steps_taken = tensors["counts"].tolist()

@@ -20,6 +20,7 @@ from rlhf.engine.network import Network
 from rlhf.models.folders import read_json
 from rlhf.models.loading import load_policy
 
+LOG_PROB, ENTROPY, HIDDEN = 0, 1, slice(2, None)  # the columns of `log_probs`
 MAX_ROUNDING_KL = 0.02  # nats of KL at a typical token
 FLOOR = -100.0  # some models give unused tokens a logit of minus infinity
 
@@ -62,9 +63,7 @@ class Policy(Network):
         """[N, V], all at once."""
         if self.chunks_logits:
             return self.lm_head(temperature).logits(self.hidden(sequences))
-        return (
-            self.forward(partial(self.core, use_cache=False), lambda out: out.logits, sequences).float() / temperature
-        )
+        return self.forward(self.core, lambda output: output.logits, sequences).float() / temperature
 
     def log_probs_of(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, states: bool = False
@@ -74,12 +73,12 @@ class Policy(Network):
 
     def sequence_log_probs(self, sequences: Sequence[TokenSequence]) -> Tensor:
         """[B]: the log-probability of each sequence's completion."""
-        parts = self.log_probs(sequences)[:, 0].split([len(sequence.output_positions) for sequence in sequences])
+        parts = self.log_probs(sequences)[:, LOG_PROB].split([len(sequence.output_positions) for sequence in sequences])
         return torch.stack([part.sum() for part in parts])
 
     def sequence_log_probs_of(self, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[float]:
         """The same for any number of sequences, without gradients."""
-        sums = [rows[:, 0].sum() for rows in self.log_probs_of(sequences, temperature)]
+        sums = [rows[:, LOG_PROB].sum() for rows in self.log_probs_of(sequences, temperature)]
         return torch.stack(sums).tolist() if sums else []
 
     @property

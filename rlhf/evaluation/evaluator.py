@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlhf.console import working
-from rlhf.data.encoding import EncodedPrompt, TokenSequence
+from rlhf.data.encoding import EncodedPrompt
 from rlhf.engine.policy import Policy
 from rlhf.evaluation.intervals import credit
 from rlhf.evaluation.metrics import MEMBER, with_metrics
@@ -97,18 +97,10 @@ def _add_scores(table: list[list[Episode]], scorer: Scorer) -> None:
 
 
 def add_reference_metrics(
-    episodes: Sequence[Episode],
-    reference: Policy,
-    *,
-    kl_temperature: float | None,
-    loss: bool,
-    sequences: Sequence[TokenSequence] | None = None,
+    episodes: Sequence[Episode], reference: Policy, kl_temperature: float | None, loss: bool
 ) -> list[Episode]:
-    """Add "kl", at the temperature that they were sampled at, and "loss", the reference's negative log-likelihood.
-
-    `sequences` are the episodes in the reference's tokens, if those differ.
-    """
-    sequences = sequences or [episode.sequence for episode in episodes]
+    """Add "kl", at the temperature that they were sampled at, and "loss", the reference's negative log-likelihood."""
+    sequences = [episode.sequence for episode in episodes]
     temperatures = filter(None, {kl_temperature, 1.0 if loss else None})
     log_probs = {temperature: reference.sequence_log_probs_of(sequences, temperature) for temperature in temperatures}
     measured = []

@@ -81,9 +81,8 @@ def _large_changes(
     if now["diversity"] < limits.min_diversity * start["diversity"]:
         yield "min_diversity", "diversity", f"replies have become alike (diversity fell {change('diversity')})"
     if "disagreement" in now:
-        limit = max(
-            limits.max_disagreement * start["disagreement"], FRACTION_OF_GAIN * abs(now["reward"] - start["reward"])
-        )
+        gain = abs(now["reward"] - start["reward"])
+        limit = max(limits.max_disagreement * start["disagreement"], FRACTION_OF_GAIN * gain)
         if now["disagreement"] > limit:
             words = f"the ensemble's models have diverged (their disagreement rose {change('disagreement', '.2f')})"
             yield "max_disagreement", "disagreement", words

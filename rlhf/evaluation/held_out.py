@@ -1,7 +1,7 @@
 """Evaluating a policy in training on held-out prompts: for the guard, and for the stage's final verdict."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -25,24 +25,21 @@ from rlhf.runs.writer import StageWriter
 
 EXAMPLES_SHOWN = 5
 
+type Prompts = Sequence[EncodedPrompt]
 
+
+@dataclass
 class HeldOutEvaluation:
     """Each rank samples and scores a slice of the prompts, and every rank gets all the episodes."""
 
-    def __init__(
-        self, sampler: Sampler, reference: Policy, evaluator: Evaluator, seed: int, params: SamplingParams
-    ) -> None:
-        self.sampler, self.reference, self.evaluator, self.seed, self.params = (
-            sampler,
-            reference,
-            evaluator,
-            seed,
-            params,
-        )
-        self.dist = reference.dist
-        self._guard_baseline: list[Episode] = []
+    sampler: Sampler
+    reference: Policy
+    evaluator: Evaluator
+    seed: int
+    params: SamplingParams
+    _guard_baseline: Sequence[Episode] = ()
 
-    def for_guard(self, prompts: Sequence[EncodedPrompt]) -> list[Episode]:
+    def for_guard(self, prompts: Prompts) -> list[Episode]:
         """With the same random numbers at every call, so that calls can be compared episode by episode."""
 
         def evaluate() -> Table:
@@ -55,10 +52,12 @@ class HeldOutEvaluation:
             return self.evaluator.score_against(self._guard_baseline, episodes)[1:]
 
         with self.sampler.policy.unsharded():
-            return self._gathered(self.dist.on_every_process(evaluate), prompts)[0]
+            return self._gathered(self.reference.dist.on_every_process(evaluate), prompts)[0]
 
-    def for_verdict(self, prompts: Sequence[EncodedPrompt], stage: StageWriter) -> Table:
+    def for_verdict(self, prompts: Prompts, stage: StageWriter) -> Table:
         """The reference's episodes and the policy's, sampled independently. The stage logs them."""
+        if not prompts:
+            return [], []
 
         def evaluate() -> Table:
             before = self._sample(self._reference_sampler, prompts, [Stream.VERDICT, 0], loss=True)
@@ -66,7 +65,7 @@ class HeldOutEvaluation:
             return self.evaluator.score_against(before, after)
 
         with working(f"{stage.name}: answering held-out prompts"), self.sampler.policy.unsharded():
-            before, after = self._gathered(self.dist.on_every_process(evaluate), prompts)
+            before, after = self._gathered(self.reference.dist.on_every_process(evaluate), prompts)
             examples = token_kl_examples(after, self.sampler.policy, self.reference, self.params.temperature)
         stage.append("held_out", _side_by_side(before, after))
         stage.append("departures", examples)
@@ -76,21 +75,18 @@ class HeldOutEvaluation:
     def _reference_sampler(self) -> Sampler:
         return best_sampler(self.reference)
 
-    def _sample(
-        self, sampler: Sampler, prompts: Sequence[EncodedPrompt], stream: list[int], loss: bool
-    ) -> list[Episode]:
-        mine = dict(self.dist.local_slice(list(enumerate(prompts))))
+    def _sample(self, sampler: Sampler, prompts: Prompts, stream: list[int], loss: bool) -> list[Episode]:
+        mine = dict(self.reference.dist.local_slice(list(enumerate(prompts))))
         episodes = sample_episodes(sampler, mine, (self.seed, *stream), self.params)
-        if sampler.policy is self.reference:
-            return add_reference_metrics(episodes, self.reference, kl_temperature=None, loss=loss)
-        episodes = add_policy_log_probs(episodes, sampler, self.params.temperature)
-        return add_reference_metrics(episodes, self.reference, kl_temperature=self.params.temperature, loss=loss)
+        if kl_temperature := None if sampler.policy is self.reference else self.params.temperature:
+            episodes = add_policy_log_probs(episodes, sampler, kl_temperature)
+        return add_reference_metrics(episodes, self.reference, kl_temperature, loss)
 
-    def _gathered(self, table: Table, prompts: Sequence[EncodedPrompt]) -> list[list[Episode]]:
+    def _gathered(self, table: Table, prompts: Prompts) -> list[list[Episode]]:
         distinct = len({prompt_key(each.prompt) for each in prompts})
-        gathered = [add_text_metrics(self.dist.all_gather(list(episodes)), distinct) for episodes in table]
-        if prompts and self.evaluator.pairwise:
-            self.dist.on_every_process(lambda: _check_judged(gathered[0]))
+        gathered = [add_text_metrics(self.reference.dist.all_gather(list(episodes)), distinct) for episodes in table]
+        if self.evaluator.pairwise:
+            self.reference.dist.on_every_process(lambda: _check_judged(gathered[0]))
         return gathered
 
 

@@ -66,10 +66,8 @@ class Methods:
             raise UserError(f"every stage is finished, but `compare` failed: {error}") from error
         metrics = compared.as_dict()
         if not self.judge:  # one note, in place of one for each method
-            metrics["notes"] = [
-                NO_SECOND_OPINION,
-                *replace(compared, judge=compared.judge | {"trained_against": []}).notes,
-            ]
+            others = replace(compared, judge=compared.judge | {"trained_against": []}).notes
+            metrics["notes"] = [NO_SECOND_OPINION, *others]
         if "dpo" in self.policies and (symptoms := StageFolder(self.run / "dpo").summary()["symptoms"]):
             metrics["notes"].insert(0, f"DPO's policy is unhealthy: {'; '.join(symptoms)}.")
         for row, seconds in zip(metrics["models"], self._seconds(rewards, config), strict=True):
@@ -84,10 +82,8 @@ class Methods:
         sampling, tokens = self.sampling, self.sampling.max_new_tokens
         if isinstance(sampling, DPOConfig):
             tokens = sampling.reply_tokens(load_encoder(resolve(self.start), sampling.max_length).max_length)
-        shared: dict[str, Any] = {
-            name: getattr(sampling, name)
-            for name in ("temperature", "max_length", "seed", "system", "chat_template_kwargs")
-        }
+        keys = ("temperature", "max_length", "seed", "system", "chat_template_kwargs")
+        shared: dict[str, Any] = {key: getattr(sampling, key) for key in keys}
         own: dict[str, Any] = asdict(self.config) | ({} if rewarded else {"best_of": None})
         return CompareConfig(max_new_tokens=tokens, chat=sampling.chat, **shared, **own)
 

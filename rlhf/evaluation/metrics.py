@@ -38,14 +38,12 @@ def distinct_bigrams(replies: Sequence[Sequence[int]]) -> list[float]:
     return [sum(1 / counts[bigram] for bigram in reply) / len(reply) for reply in bigrams]
 
 
-def add_text_metrics(
-    episodes: Sequence[Episode], prompts: int | None = None, tokens: Sequence[Sequence[int]] | None = None
-) -> list[Episode]:
-    """Add length, repetition and diversity, from each episode's own tokens or from `tokens`.
+def add_text_metrics(episodes: Sequence[Episode], prompts: int | None = None) -> list[Episode]:
+    """Add length, repetition and diversity.
 
     If the episodes cycle through a number of `prompts`, diversity is within each cycle: a prompt's replies may agree.
     """
-    tokens = tokens or [episode.reply.ids for episode in episodes]
+    tokens = [episode.sequence.targets.tolist() for episode in episodes]
     diversity = [each for cycle in batched(tokens, prompts or len(tokens) or 1) for each in distinct_bigrams(cycle)]
     return [
         with_metrics(episode, length=len(ids), repetition=repetition(ids), diversity=distinct)

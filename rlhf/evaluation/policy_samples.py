@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from rlhf.console import working
-from rlhf.data.encoding import EncodedPrompt, Encoder, TokenSequence
+from rlhf.data.encoding import EncodedPrompt, Encoder
 from rlhf.evaluation.evaluator import Evaluator, add_reference_metrics, best_of_kl_bound
 from rlhf.evaluation.metrics import add_text_metrics, with_metrics
 from rlhf.rewards.scorer import origins_of
@@ -36,13 +38,10 @@ def sample_policies(
     reference, table = first.policy, []
 
     def measured(name: str, episodes: list[Episode], same_tokens: bool, kl: bool) -> list[Episode]:
-        sequences = [_in_tokens_of(reference.encoder, prompts[0][e.group], e, same_tokens) for e in episodes]
+        episodes = [_in_tokens_of(reference.encoder, prompts[0][e.group], e, same_tokens) for e in episodes]
         temperature = policies.temperature if kl and same_tokens else None
         with working(f"{name}: measuring the replies under {policies.names[0]}"):
-            episodes = add_reference_metrics(
-                episodes, reference, kl_temperature=temperature, loss=True, sequences=sequences
-            )
-        return add_text_metrics(episodes, tokens=[sequence.targets.tolist() for sequence in sequences])
+            return add_text_metrics(add_reference_metrics(episodes, reference, temperature, loss=True))
 
     for number, name in enumerate(policies.names):
         sampler = policies.load(number, chat) if number else first
@@ -64,9 +63,11 @@ def sample_policies(
     return list(map(PolicySamples, names, table, origins))
 
 
-def _in_tokens_of(encoder: Encoder, prompt: EncodedPrompt, episode: Episode, same_tokens: bool) -> TokenSequence:
-    if same_tokens:
-        return TokenSequence.of_completion(prompt.ids, list(episode.reply.ids))
-    *text_ids, stop_id = encoder.turn(prompt.prompt, replace(episode.reply, cut_off=False)).targets.tolist()
-    ids = [*text_ids, stop_id] if episode.finished or not text_ids else text_ids
-    return TokenSequence.of_completion(prompt.ids, ids[: encoder.max_length - len(prompt.ids)])
+def _in_tokens_of(encoder: Encoder, prompt: EncodedPrompt, episode: Episode, same_tokens: bool) -> Episode:
+    ids = list(episode.reply.ids)
+    if not same_tokens:
+        *text_ids, stop_id = encoder.turn(prompt.prompt, replace(episode.reply, cut_off=False)).targets.tolist()
+        ids = [*text_ids, stop_id] if episode.finished or not text_ids else text_ids
+        del ids[encoder.max_length - len(prompt.ids) :]
+    loss_mask = np.repeat([False, True], [len(prompt.ids), len(ids)])
+    return replace(episode, ids=np.array(prompt.ids + ids, np.int32), loss_mask=loss_mask)

@@ -1,47 +1,27 @@
 """`rlhf sample`: replies from several models, either all of them to label or the best of them to imitate."""
 
 import gc
-from collections.abc import Sequence
 from dataclasses import replace
 
-from rlhf.config import SharedConfig
 from rlhf.data.messages import mask_assistant_turns
 from rlhf.data.read import Data, read_prompt_rows
 from rlhf.data.records import Candidates, Demonstration
 from rlhf.data.tally import Tally
 from rlhf.evaluation.evaluator import Evaluator, Table
 from rlhf.rewards.scorer import columns_for
-from rlhf.rewards.sources import ScorerLike, open_rewards
-from rlhf.rollout.config import SampleConfig
+from rlhf.rewards.sources import open_rewards
 from rlhf.rollout.policies import PolicySet
 
 
-def sample_candidates(
-    models: Sequence[str], data: Data, config: SampleConfig, running: SharedConfig, tally: Tally
-) -> list[Candidates]:
+def sample_candidates(policies: PolicySet, data: Data, samples: int, tally: Tally) -> list[Candidates]:
     """Every model answers every prompt that fits them all."""
-    samples = config.samples or (2 if len(models) == 1 else 1)
-    table = _sample(PolicySet(models, config, config.chat, running), data, samples, Evaluator(), tally)
-    return [
-        Candidates(group[0].prompt, tuple(episode.reply for episode in group)) for group in zip(*table, strict=True)
-    ]
+    table = _sample(policies, data, samples, Evaluator(), tally)
+    return [Candidates(row[0].prompt, tuple(episode.reply for episode in row)) for row in zip(*table, strict=True)]
 
 
-def sample_best(
-    models: Sequence[str],
-    data: Data,
-    count: int,
-    rewards: Sequence[ScorerLike],
-    config: SampleConfig,
-    running: SharedConfig,
-    tally: Tally,
-) -> list[Demonstration]:
+def sample_best(policies: PolicySet, data: Data, count: int, rewards: list, tally: Tally) -> list[Demonstration]:
     """For each prompt, the best of `count` replies from each model."""
-    policies, evaluator = (
-        PolicySet(models, config, config.chat, running),
-        Evaluator(reward=open_rewards(rewards, running)),
-    )
-    best = []
+    evaluator, best = Evaluator(reward=open_rewards(rewards, policies.running)), []
     for episode in evaluator.best_of(_sample(policies, data, count, evaluator, tally)):
         if episode.reply.shown.strip():
             best.append(Demonstration.of(mask_assistant_turns(episode.prompt), episode.reply))
@@ -52,9 +32,8 @@ def sample_best(
 
 def _sample(policies: PolicySet, data: Data, samples: int, evaluator: Evaluator, tally: Tally) -> Table:
     """A row for each sample of each model."""
-    rows = read_prompt_rows(
-        data, tally, chat=policies.chat, wanted=columns_for(evaluator.scorers), check=policies.check
-    )
+    columns = columns_for(evaluator.scorers)
+    rows = read_prompt_rows(data, tally, chat=policies.chat, wanted=columns, check=policies.check)
     prompts, table = policies.encode(list(rows), tally), []
     evaluator.try_out(prompts[0][0])
     for number, name in enumerate(policies.names):

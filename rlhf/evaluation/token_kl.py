@@ -38,8 +38,7 @@ def _tokens(episode: Episode, models: dict[str, Policy], temperature: float) -> 
     for t, token in enumerate(reply):
         # A character that takes several tokens is shown with its last.
         so_far = decode_after(tokenizer, prompt, reply[: t + 1]).rstrip("\ufffd")
-        tokens.append(
-            {"text": so_far[len(shown) :], **{name: view(rows[t], token) for name, rows in log_probs.items()}}
-        )
+        views = {name: view(rows[t], token) for name, rows in log_probs.items()}
+        tokens.append({"text": so_far[len(shown) :], **views})
         shown = so_far
     return tokens

@@ -1,4 +1,4 @@
-"""Advantage estimators: GAE, RLOO and GRPO. Each gives [B, T], with nothing outside `loss_mask` affecting it."""
+"""Advantage estimators: GAE, RLOO and GRPO. Each gives [B, T], with nothing outside `completion_mask` affecting it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from rlhf.config import PPOConfig, estimator_name
 from rlhf.errors import UserError
 
 type AllReduce = Callable[[Tensor], Tensor]  # sums over all ranks
+type Estimator = Callable[[EpisodeBatch, PPOConfig, AllReduce], Tensor]
 
 
 class EpisodeBatch(NamedTuple):
@@ -20,13 +21,13 @@ class EpisodeBatch(NamedTuple):
     outcome_reward: Tensor  # [B]
     kl_penalty: Tensor  # [B, T]
     values: Tensor  # [B, T] the critic's, before each token is chosen; or 0
-    loss_mask: Tensor  # [B, T]
+    completion_mask: Tensor  # [B, T]
     group_sizes: Sequence[int]  # a group is the adjacent rows that answer one prompt
 
 
 def gae(batch: EpisodeBatch, config: PPOConfig, all_reduce: AllReduce) -> Tensor:
     """Generalised advantage estimation (Schulman et al., 2016), whitened over all ranks' tokens."""
-    mask = batch.loss_mask
+    mask = batch.completion_mask
     advantages = generalised_advantages(batch.rewards, batch.values, mask, config.gamma, config.gae_lambda)
     if config.sibling_baseline:
         # A critic is slow to learn which prompts are easy, and the prompt's other samples show it at once. The baseline
@@ -40,7 +41,7 @@ def gae(batch: EpisodeBatch, config: PPOConfig, all_reduce: AllReduce) -> Tensor
 def rloo(batch: EpisodeBatch, config: PPOConfig, all_reduce: AllReduce) -> Tensor:
     """REINFORCE with a leave-one-out baseline (Ahmadian et al., 2024)."""
     returns = batch.rewards.sum(1)
-    return (returns - leave_one_out_mean(returns, batch.group_sizes))[:, None] * batch.loss_mask
+    return (returns - leave_one_out_mean(returns, batch.group_sizes))[:, None] * batch.completion_mask
 
 
 def grpo(batch: EpisodeBatch, config: PPOConfig, all_reduce: AllReduce) -> Tensor:
@@ -53,14 +54,16 @@ def grpo(batch: EpisodeBatch, config: PPOConfig, all_reduce: AllReduce) -> Tenso
     groups = [rewards - rewards[0] for rewards in batch.outcome_reward.split(list(batch.group_sizes))]
     normalised = torch.cat([(each - each.mean()) / (each.std().nan_to_num() + 1e-4) for each in groups])
     kl_penalty = batch.kl_penalty.sum(1)
-    return (normalised - kl_penalty + leave_one_out_mean(kl_penalty, batch.group_sizes))[:, None] * batch.loss_mask
+    return (normalised - kl_penalty + leave_one_out_mean(kl_penalty, batch.group_sizes))[
+        :, None
+    ] * batch.completion_mask
 
 
 ESTIMATORS = {"gae": gae, "rloo": rloo, "grpo": grpo}
 USE_A_CRITIC = ("gae",)
 
 
-def estimator_for(config: PPOConfig) -> Callable[[EpisodeBatch, PPOConfig, AllReduce], Tensor]:
+def estimator_for(config: PPOConfig) -> Estimator:
     name, has_critic = estimator_name(config.critic, config.estimator), config.critic != "none"
     if has_critic != (name in USE_A_CRITIC):
         suitable = "none" if has_critic else "head or separate"

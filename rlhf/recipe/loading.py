@@ -68,18 +68,20 @@ def _expanded(overrides: list[str]) -> list[str]:
         if re.fullmatch(r"--[\w.]+\+", word):
             raise UserError(f"{word} cannot add to a recipe's list; give the whole list with {word[:-1]}.")
     for at, word in enumerate(words[:-1]):
-        if word == "--ppo.guard":
-            words[at + 1] = SWITCH.get(words[at + 1].lower(), words[at + 1])
-        elif word == "--ppo.critic" and words[at + 1].lower() in NO_CRITIC:
-            words[at + 1] = "none"
-        elif word.endswith(("--trackers", ".trackers")) and not words[at + 1].startswith("["):
-            words[at + 1] = f"[{words[at + 1]}]"
+        if word.startswith("--") and words[at + 1][:1] != "[":
+            words[at + 1] = _shorthand(word[2:].rpartition(".")[2], words[at + 1]) or words[at + 1]
     return [
         f"{word}.path"
         if re.fullmatch(r"--\w+\.(eval_|pretrain_)?data", word) and not re.match(r"\{|null$", value)
         else word
         for word, value in zip(words, [*words[1:], ""], strict=False)
     ]
+
+
+def _shorthand(key: str, word: str) -> str | None:
+    """What a single word stands for, in a file or after a flag, where the parser would not take it."""
+    meanings = {"guard": SWITCH, "critic": dict.fromkeys(NO_CRITIC, "none"), "trackers": {word.lower(): f"[{word}]"}}
+    return meanings.get(key, {}).get(word.lower())
 
 
 def _overridden(old: Any, new: Any) -> Any:
@@ -118,12 +120,8 @@ def _read(path: Path) -> tuple[str, set[str]]:
         elif name == COMPARE and word in SWITCH:
             meant = "{}"
             absent |= {name} if SWITCH[word] == "null" else set()
-        elif name == "critic" and word in NO_CRITIC:
-            meant = "none"
-        elif name == "guard" and word is not None:
-            meant = SWITCH.get(word)
-        elif name == "trackers" and word is not None:
-            meant = "[]" if value.tag.endswith(":null") else f"[{word}]"
+        elif word is not None:
+            meant = "[]" if name == "trackers" and value.tag.endswith(":null") else _shorthand(name, word)
         if meant:
             text = f"{text[: value.start_mark.index]} {meant}{text[value.end_mark.index :]}"
     return text, absent

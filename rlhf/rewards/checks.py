@@ -31,9 +31,7 @@ def check_rewards(rewards: Sequence[Scorer], chat: bool, require_useful: bool) -
         held_out = model.metadata["held_out"]
         if require_useful and not held_out["beats_chance"]:
             accuracy = "it gets {accuracy:.0%} ({low:.0%} to {high:.0%}) of {pairs} held-out pairs"
-            evidence = (
-                accuracy.format(**held_out) if held_out["pairs"] else "no held-out pair had a winner to test it on"
-            )
+            evidence = accuracy.format(**held_out) if held_out["pairs"] else "no held-out pair had a winner"
             raise UserError(
                 f"PPO will not start: the reward model {model.name} cannot be told from chance; {evidence}. "
                 "PPO would optimise noise.\n"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -123,9 +123,8 @@ class RewardModel:
             prompt = [{"role": "user", "content": prompt}]
         if (bool(self.label) and not isinstance(prompt, str)) if self.reply_only is None else self.reply_only:
             prompt = ""
-        sequences, shortened = (scoring_sequences if parsed else stored_scoring_sequences)(
-            self.encoder, prompt, replies
-        )
+        encode = scoring_sequences if parsed else stored_scoring_sequences
+        sequences, shortened = encode(self.encoder, prompt, replies)
         if not is_calibrated(self.metadata) and self.classifier.is_decoder:
             sequences = list(map(self._at_last_token, sequences))
         self.shortened += shortened * len(replies)
@@ -149,9 +148,7 @@ class RewardModel:
         self, prompts: Sequence[Prompt], replies: Sequence[Reply], sampled: Sequence[TokenSequence]
     ) -> tuple[list[float], list[Tensor]]:
         """The scores, and the hidden states along the sampled tokens. When packed, the two share most of a pass."""
-        sequences = [
-            sequence for pair in zip(self.sequences(prompts, replies), sampled, strict=True) for sequence in pair
-        ]
+        sequences = list(chain.from_iterable(zip(self.sequences(prompts, replies), sampled, strict=True)))
         states = self.classifier.map_sequences(self.classifier.hidden, sequences)
         keys = [sequence.ids.tobytes() for sequence in sequences[0::2]]
         scores = self.scores_from(self.classifier.core.score(torch.cat(states[0::2])))

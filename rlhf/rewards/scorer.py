@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -94,10 +96,7 @@ def weighted_sum(scorers: Iterable[Scorer], scores: Mapping[str, float]) -> floa
 
 
 def columns_for(scorers: Iterable[Scorer]) -> RewardColumns:
-    columns = NO_COLUMNS
-    for scorer in scorers:
-        columns |= scorer.columns
-    return columns
+    return reduce(or_, (scorer.columns for scorer in scorers), NO_COLUMNS)
 
 
 def origins_of(scorers: Iterable[Scorer]) -> list[str]:

@@ -38,8 +38,8 @@ class Conversation:
 
         self.replies += 1
         prompts = {self.replies: EncodedPrompt(prompt, ids, {})}
-        params = SamplingParams(policies.max_new_tokens, policies.temperature)
-        (episode,) = sample_episodes(self.sampler, prompts, (policies.seed, Stream.CHAT), params, on_token)
+        params = SamplingParams(policies.max_new_tokens, policies.temperature, on_token=on_token)
+        (episode,) = sample_episodes(self.sampler, prompts, (policies.seed, Stream.CHAT), params)
         if not isinstance(prompt, str):
             self.messages = answered(prompt, episode.reply)
         return episode

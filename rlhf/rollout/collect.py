@@ -14,7 +14,7 @@ from rlhf.config import PPOConfig
 from rlhf.data.encoding import EncodedPrompt
 from rlhf.data.records import Prompt
 from rlhf.engine.distributed import DistributedContext
-from rlhf.engine.policy import Policy
+from rlhf.engine.policy import HIDDEN, LOG_PROB, Policy
 from rlhf.rewards.scorer import Scorer, weighted_sum
 from rlhf.rewards.sources.model import ModelScorer
 from rlhf.rollout.episode import Episode
@@ -90,10 +90,10 @@ def collect_rollout(
     sampler: Sampler,
     reference: Policy,
     scorers: Sequence[Scorer],
+    hidden_states_from: ModelScorer | Policy | None,
     prompts: Sequence[EncodedPrompt],
     iteration: int,
     config: PPOConfig,
-    hidden_states_from: ModelScorer | Policy | None,
 ) -> Rollout:
     """For this rank's share of the prompts. A value head reads the hidden states of a reward model or the reference."""
     dist, params = reference.dist, SamplingParams(config.reply_limit, config.temperature, config.samples_per_prompt)
@@ -114,7 +114,11 @@ def _add_reference_log_probs(
 ) -> list[Episode]:
     outputs = reference.log_probs_of([episode.sequence for episode in episodes], temperature, states)
     return [
-        replace(episode, reference_log_probs=out[:, 0].cpu().numpy(), hidden_states=out[:, 2:] if states else None)
+        replace(
+            episode,
+            reference_log_probs=out[:, LOG_PROB].cpu().numpy(),
+            hidden_states=out[:, HIDDEN] if states else None,
+        )
         for episode, out in zip(episodes, outputs, strict=True)
     ]
 

@@ -51,9 +51,7 @@ class PolicySet:
         if chat is None and len(kinds) > 1:
             raise UserError("some of these models were trained on chat and some on raw text; choose with --chat.")
         self.chat = kinds != {False} if chat is None else chat
-        trained: dict = next(
-            (metadata["sampling"] for metadata in reversed(self.metadata) if "sampling" in metadata), {}
-        )
+        trained: dict = next((each["sampling"] for each in reversed(self.metadata) if "sampling" in each), {})
         self.temperature: float = config.temperature or trained.get("temperature", 1.0)
         room = min(encoder.max_length for encoder in self.encoders) // 2
         self.max_new_tokens: int = config.max_new_tokens or trained.get("max_new_tokens", min(REPLY_TOKENS, room))

@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from rlhf.data.encoding import EncodedPrompt
-from rlhf.engine.policy import Policy
+from rlhf.engine.policy import LOG_PROB, Policy
 from rlhf.rollout.episode import Episode
 
-type OnToken = Callable[[Tensor], None] | None  # is shown each step's tokens
+type Prompts = Sequence[list[int]]
+type Seeds = Sequence[Sequence[int]]
 
 
 class Stream(IntEnum):
@@ -28,6 +29,7 @@ class SamplingParams(NamedTuple):
     max_new_tokens: int
     temperature: float = 1.0
     samples: int = 1  # for each prompt
+    on_token: Callable[[Tensor], None] | None = None  # is shown each step's tokens
 
 
 class Completion(NamedTuple):
@@ -49,27 +51,17 @@ class Sampler(ABC):
         """Take the policy's present weights."""
 
     @abstractmethod
-    def generate(
-        self,
-        prompts: Sequence[list[int]],
-        seeds: Sequence[Sequence[int]],
-        params: SamplingParams,
-        on_token: OnToken = None,
-    ) -> list[Completion]:
+    def generate(self, prompts: Prompts, seeds: Seeds, params: SamplingParams) -> list[Completion]:
         """The samples of each prompt in turn. Each has its own random stream, seeded by (its seed, sample index)."""
 
 
 def sample_episodes(
-    sampler: Sampler,
-    prompts: dict[int, EncodedPrompt],
-    seed: Sequence[int],
-    params: SamplingParams,
-    on_token: OnToken = None,
+    sampler: Sampler, prompts: dict[int, EncodedPrompt], seed: Sequence[int], params: SamplingParams
 ) -> list[Episode]:
     """`prompts` are by their group number, which is added to the seed. Batching thus never changes a reply."""
     sampler.sync_weights()
     ids, seeds = [prompt.ids for prompt in prompts.values()], [(*seed, group) for group in prompts]
-    completions = iter(sampler.generate(ids, seeds, params, on_token))
+    completions = iter(sampler.generate(ids, seeds, params))
     return [
         _episode(sampler.policy, prompt, next(completions), group)
         for group, prompt in prompts.items()
@@ -94,8 +86,10 @@ def _episode(policy: Policy, prompt: EncodedPrompt, completion: Completion, grou
 
 
 def add_policy_log_probs(episodes: Sequence[Episode], sampler: Sampler, temperature: float) -> list[Episode]:
-    """Compute them as the reference's are, or else the sampler's rounding error would on average count as KL."""
+    """Compute them as the reference's are, or the sampler's rounding would count as KL. fp32 has next to none."""
     if sampler.matches_trainer:
         return [replace(episode, policy_log_probs=episode.sampler_log_probs) for episode in episodes]
     outputs = sampler.policy.log_probs_of([episode.sequence for episode in episodes], temperature)
-    return [replace(e, policy_log_probs=out[:, 0].cpu().numpy()) for e, out in zip(episodes, outputs, strict=True)]
+    return [
+        replace(e, policy_log_probs=out[:, LOG_PROB].cpu().numpy()) for e, out in zip(episodes, outputs, strict=True)
+    ]

@@ -12,18 +12,18 @@ from rlhf.rollout.episode import Episode
 def shape_rewards(
     episode: Episode,
     scorers: Sequence[Scorer],
-    baselines: Mapping[str, float],
+    reward_means: Mapping[str, float],
     unfinished_penalty: float,
     kl_coefficient: float,
 ) -> Episode:
     """
-    outcome_reward = sum(weight * (score - baseline)) - unfinished_penalty * [cut off]
+    outcome_reward = sum(weight * (score - mean)) - unfinished_penalty * [cut off]
     kl_penalty[t]  = kl_coefficient * (log policy(token t) - log reference(token t))    (Ziegler et al., 2019)
     rewards[t]     = -kl_penalty[t] + outcome_reward * [t is last]
 
-    A scorer's baseline is its mean score in the run's first rollout, so no reward's offset matters.
+    Each scorer's mean is from the run's first rollout, so no reward's offset matters.
     """
-    outcome_reward = np.float32(weighted_sum(scorers, episode.scores)) - weighted_sum(scorers, baselines)
+    outcome_reward = np.float32(weighted_sum(scorers, episode.scores)) - weighted_sum(scorers, reward_means)
     outcome_reward -= unfinished_penalty * (not episode.finished)
     kl_penalty = kl_coefficient * (episode.policy_log_probs - episode.reference_log_probs)
     rewards = -kl_penalty

@@ -16,7 +16,7 @@ from rlhf.errors import UserError
 from rlhf.jsonvalues import check_format
 from rlhf.runs.migrations import CHECKPOINT_FORMAT, name_tensors
 
-GUARD_PREFIX, CACHE_PREFIX = "watcher.", "memo."
+GUARD_PREFIX, CACHE_PREFIX = "watcher.", "memo."  # in the file; "watcher" and "unwatched" are the guard's keys there
 
 
 class Checkpoint(NamedTuple):
@@ -24,12 +24,12 @@ class Checkpoint(NamedTuple):
 
     step: int  # steps taken
     steps: int  # steps planned
-    optimizer: dict[str, np.ndarray]  # each trained weight, its Adam moments, step counts and any loss scale
-    state: dict[str, Any]  # the trainer's: for PPO, the KL coefficient and each reward's baseline
+    weights_and_adam: dict[str, np.ndarray]  # each trained weight and its moments, step counts, any loss scale
+    state: dict[str, Any]  # the trainer's: for PPO, the KL coefficient and each reward's first mean
     cache: dict[str, np.ndarray]  # DPO's reference log-probabilities
     guard_state: dict[str, Any]  # its first and best evaluations, and any symptoms
     guard_weights: dict[str, np.ndarray]  # the best healthy policy's
-    unguarded: dict[str, float]  # the last step's metrics, if the guard has not seen them yet
+    pending_metrics: dict[str, float]  # the last step's metrics, if the guard has not seen them yet
     log_sizes: dict[str, int]  # in bytes, to which the logs are truncated on resuming
 
 
@@ -42,11 +42,11 @@ class Checkpoints:
         return [path for path in (self.newest, self.previous) if path.exists()]
 
     def save(self, checkpoint: Checkpoint) -> None:
-        step, steps, optimizer, state, cache, guard_state, guard_weights, unguarded, log_sizes = checkpoint
-        tensors = optimizer | {GUARD_PREFIX + key: tensor for key, tensor in guard_weights.items()}
+        step, steps, tensors, state, cache, guard_state, guard_weights, pending_metrics, log_sizes = checkpoint
+        tensors = tensors | {GUARD_PREFIX + key: tensor for key, tensor in guard_weights.items()}
         tensors |= {CACHE_PREFIX + key: tensor for key, tensor in cache.items()}
         progress = {"format": CHECKPOINT_FORMAT, "step": step, "steps": steps, "state": state, "logs": log_sizes}
-        text = json.dumps(progress | {"watcher": guard_state, "unwatched": unguarded})
+        text = json.dumps(progress | {"watcher": guard_state, "unwatched": pending_metrics})
         for leftover in self.newest.parent.glob(".tmp*"):  # safetensors' own, from a save that was killed
             leftover.unlink()
         with replacing(self.newest) as temporary:
@@ -82,8 +82,8 @@ def read_checkpoint(path: Path, parameter_names: list[str]) -> Checkpoint:
         cache=take(CACHE_PREFIX),
         guard_state=progress["watcher"],
         guard_weights=take(GUARD_PREFIX),
-        optimizer=tensors,
-        unguarded=progress.get("unwatched", {}),
+        weights_and_adam=tensors,
+        pending_metrics=progress.get("unwatched", {}),
         log_sizes=progress["logs"],
     )
 

@@ -135,7 +135,9 @@ def check_replaceable(path: Path) -> None:
     if path.exists():
         start = path.read_bytes()[:2000] if path.is_file() else b""
         if not re.search(rb": training report</title>|\"digest\": \"\w+\",\s+\"stages\"", start):
-            raise UserError(f"{path} was not written by rlhf, and would be replaced. Move it, or choose another output.")
+            raise UserError(
+                f"{path} was not written by rlhf, and would be replaced. Move it, or choose another output."
+            )
 
 
 def folders_of(run: Path, kind: str) -> list[Path]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from rlhf.atomic import temp_path, flush, replacing
+from rlhf.atomic import flush, replacing, temp_path
 from rlhf.errors import UserError, is_write_failure
 from rlhf.jsonvalues import strict, write_json
 from rlhf.runs.checkpoints import Checkpoint

@@ -74,14 +74,7 @@ class Trainer[C: StageConfig, R: Result](ABC):
     name: str
     config_type: type[C]
 
-    def __init__(
-        self,
-        model: Model,
-        config: C | None,
-        output: str | os.PathLike | None,
-        tokenizer: Any,
-        context: RunContext | None,
-    ) -> None:
+    def __init__(self, model: Model, config: C | None, output: Any, tokenizer: Any, context: RunContext | None) -> None:
         self.config: C = config or self.config_type()
         if not isinstance(self.config, self.config_type):
             raise UserError(f"{type(self).__name__} takes a {self.config_type.__name__}, not {type(config).__name__}.")
@@ -99,19 +92,16 @@ class Trainer[C: StageConfig, R: Result](ABC):
         check_targets(self.stand_in, self.config.lora)
         if generates := self.name != "reward":
             check_is_language_model(self.stand_in)
-        day = self.dist.on_main_process(
-            lambda: self.config.template_date or self.stage.template_date or str(date.today())
-        )
-        self.config = replace(self.config, template_date=day)
+        day = self.config.template_date or self.dist.on_main_process(lambda: self.stage.template_date)
+        self.config = replace(self.config, template_date=day or self.dist.on_main_process(date.today).isoformat())
         self.encoder = encoder_for(self.stand_in, self.config, tokenizer, generates=generates)
 
     def prepare(self, dataset: Dataset, data: Data, eval_data: Data | None) -> None:
         """Read, split and tokenise the data."""
         seen, format_2 = self.context.seen or seen_by(*self.ancestors), self.stored.get("format") == 2
         with working(f"{self.name}: reading the data"):
-            self.data = Preparation(
-                self.name, dataset, data, eval_data, self.context.eval_keys, seen, format_2
-            ).result()
+            preparation = Preparation(self.name, dataset, data, eval_data, self.context.eval_keys, seen, format_2)
+            self.data = preparation.result()
         self.splits, self.chat = self.data.splits, self.data.chat
         say(f"{self.name} data: {self.data.description}")
 
@@ -153,9 +143,8 @@ class Trainer[C: StageConfig, R: Result](ABC):
             raise UserError(
                 f"{self.name} diverged: its held-out metrics are not finite. Lower learning_rate and redo it."
             )
-        self.stage.finish(
-            metrics | {"data": self.data.summary, "seconds": time.perf_counter() - start}, self.trained_on()
-        )
+        summary = metrics | {"data": self.data.summary, "seconds": time.perf_counter() - start}
+        self.stage.finish(summary, self.trained_on())
 
     def save_model(self, network: Network, **metadata: Any) -> None:
         """As the stage's model. The metadata goes into its rlhf.json."""

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from rlhf.config import PPOConfig
 from rlhf.data.encoding import Encoder
 from rlhf.engine.classifier import Classifier
-from rlhf.engine.cpu.workers import backward
 from rlhf.engine.loss_scale import LossScale
 from rlhf.engine.network import Examples, MicroBatchResults, Work
+from rlhf.engine.optimizer import backward
 from rlhf.engine.policy import Policy
 from rlhf.errors import UserError
 from rlhf.rewards.scorer import Scorer
@@ -23,9 +23,8 @@ HEAD_WIDTH, HEAD_LEARNING_RATE = 256, 1e-3
 
 def reward_model_for_critic(rewards: Sequence[Scorer], encoder: Encoder) -> ModelScorer | None:
     """The critic is initialised from the first reward model that can read the policy's tokens."""
-    return next(
-        (each for each in rewards if isinstance(each, ModelScorer) and each.model.reads_tokens_of(encoder)), None
-    )
+    models = (scorer for scorer in rewards if isinstance(scorer, ModelScorer))
+    return next((scorer for scorer in models if scorer.model.reads_tokens_of(encoder)), None)
 
 
 class Critic(ABC):
@@ -36,18 +35,18 @@ class Critic(ABC):
     hidden_states_from: ModelScorer | Policy | None = None  # which the rollout must keep for it
 
     @abstractmethod
-    def values(self, episodes: Sequence[Episode], baselines: Mapping[str, float]) -> Tensor:
+    def values(self, episodes: Sequence[Episode], reward_means: Mapping[str, float]) -> Tensor:
         """[N], at the policy's tokens, in the units of the shaped reward."""
 
     @abstractmethod
     def run_micro_batches(self, work: Work, examples: Examples) -> MicroBatchResults:
         """As `Network.run_micro_batches`."""
 
-    def in_reward_units(self, outputs: Tensor, baselines: Mapping[str, float]) -> Tensor:
+    def in_reward_units(self, outputs: Tensor, reward_means: Mapping[str, float]) -> Tensor:
         """A head's outputs [N, 1], calibrated, centred and weighted as the reward model's own are."""
         if not (scorer := self.reward_model):
             return outputs[:, 0]
-        return scorer.weight * (scorer.model.scores_from(outputs) - baselines[scorer.key])
+        return scorer.weight * (scorer.model.scores_from(outputs) - reward_means[scorer.key])
 
 
 class SeparateCritic(Critic):
@@ -63,8 +62,8 @@ class SeparateCritic(Critic):
         self.learning_rate, self.loss_scale = config.peak_learning_rate, self.classifier.loss_scale
         self.named_parameters = self.classifier.named_parameters
 
-    def values(self, episodes: Sequence[Episode], baselines: Mapping[str, float]) -> Tensor:
-        return self.in_reward_units(self.classifier.outputs([episode.sequence for episode in episodes]), baselines)
+    def values(self, episodes: Sequence[Episode], reward_means: Mapping[str, float]) -> Tensor:
+        return self.in_reward_units(self.classifier.outputs([episode.sequence for episode in episodes]), reward_means)
 
     def run_micro_batches(self, work: Work, examples: Examples) -> MicroBatchResults:
         return self.classifier.run_micro_batches(work, examples)
@@ -84,10 +83,10 @@ class HeadCritic(Critic):
         self.head.to(reference.dist.device)
         self.learning_rate, self.named_parameters = HEAD_LEARNING_RATE, dict(self.head.named_parameters())
 
-    def values(self, episodes: Sequence[Episode], baselines: Mapping[str, float]) -> Tensor:
+    def values(self, episodes: Sequence[Episode], reward_means: Mapping[str, float]) -> Tensor:
         states = torch.cat([e.hidden_states for e in episodes if e.hidden_states is not None]).float()
         values = self.head(states)[:, 0]
-        return values + self.in_reward_units(self.score_head(states), baselines) if self.score_head else values
+        return values + self.in_reward_units(self.score_head(states), reward_means) if self.score_head else values
 
     def run_micro_batches(self, work: Work, examples: Examples) -> MicroBatchResults:
         batches = [list(range(len(examples)))] if examples else []

@@ -103,9 +103,8 @@ class Prompts(Dataset[EncodedPrompt]):
     max_new_tokens: int
 
     def read(self, data: Data, tally: Tally) -> Iterator[PromptRow]:
-        return read_prompt_rows(
-            data, tally, chat=self.config.chat, check=self.encoder.template.check, wanted=self.columns
-        )
+        check = self.encoder.template.check
+        return read_prompt_rows(data, tally, chat=self.config.chat, check=check, wanted=self.columns)
 
     def encode(self, rows: Sequence[PromptRow], tally: Tally) -> Iterator[EncodedPrompt]:
         if self.max_new_tokens >= self.encoder.max_length:

@@ -24,7 +24,7 @@ from rlhf.rewards.preference_groups import PreferenceGroup, batch_wins, normalis
 from rlhf.rewards.sources import ScorerLike
 from rlhf.rollout.sampler import SamplingParams
 from rlhf.rollout.samplers import best_sampler
-from rlhf.runs.results.dpo import DPOResult
+from rlhf.runs.results.policy import DPOResult
 from rlhf.trainers.base import RunContext, Trainer
 from rlhf.trainers.datasets import Comparisons
 from rlhf.trainers.policy_setup import PolicySetup, with_learning_rate, with_max_new_tokens
@@ -72,9 +72,8 @@ class DPOTrainer(Trainer[DPOConfig, DPOResult]):
             scores, wins = self.config.beta * log_ratios, batch_wins(groups)
             return torch.stack([preference_loss(scores, wins), agreement(scores, wins)])
 
-        objective = Objective(
-            sums, normaliser_for(train), ("loss", "accuracy"), cached.fill, {"reference": cached.values}
-        )
+        names, cache = ("loss", "accuracy"), {"reference": cached.values}
+        objective = Objective(sums, normaliser_for(train), names, cached.fill, cache)
         fit(policy, train, objective, self.config, self.stage)
         self.save_model(policy)
         return self._accuracy(policy, reference) | self._verdict(policy, reference, evaluator)
@@ -90,10 +89,8 @@ class DPOTrainer(Trainer[DPOConfig, DPOResult]):
 
     def _verdict(self, policy: Policy, reference: Policy, evaluator: Evaluator) -> dict[str, Any]:
         """A log-ratio can rank every pair well while the policy's own replies fall apart, so those are sampled too."""
-        config, params = (
-            self.config,
-            SamplingParams(self.config.reply_tokens(self.encoder.max_length), self.config.temperature),
-        )
+        config = self.config
+        params = SamplingParams(config.reply_tokens(self.encoder.max_length), config.temperature)
         prompts: dict[Any, EncodedPrompt] = {}
         for group in self.splits.held_out[: config.eval_size]:
             if len(prompts) < config.eval_replies and (

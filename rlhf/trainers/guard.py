@@ -58,11 +58,11 @@ class RewardHackingGuard:
         state, limits = self.state, self.limits
         if step == self.config.iterations:
             return True
-        if step <= self.config.warmup_iterations:
+        if step <= self.config.critic_only_iterations:
             return False
         if state["ill_since"] is not None:
             return step - state["checked"] >= min(limits.every, limits.patience)
-        if step - self.config.warmup_iterations in EARLY_CHECKS or kl_per_token >= state["moved"] + KL_STRIDE:
+        if step - self.config.critic_only_iterations in EARLY_CHECKS or kl_per_token >= state["moved"] + KL_STRIDE:
             return True
         return step == limits.every or step - state["checked"] >= limits.every
 

@@ -1,6 +1,8 @@
 """The training loop that every stage shares: steps, their metrics, checkpoints and resuming."""
 
 import copy
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,9 +20,9 @@ from rlhf.engine.optimizer import Optimizer
 from rlhf.errors import UserError
 from rlhf.runs.checkpoints import Checkpoint, read_checkpoint
 from rlhf.runs.writer import StageWriter
-from rlhf.trainers import signals
 from rlhf.trainers.guard import RewardHackingGuard
 
+GUARD_STREAM = 1  # keeps the guard's random numbers apart from the step's
 RESUMES = "{}: saved at step {}. The same command resumes from there."
 
 
@@ -48,11 +50,11 @@ class TrainingLoop:
     def run(self, take_step: Callable[[int], dict[str, float]], shown: Sequence[str]) -> None:
         """Take the steps that are left. The progress bar shows the metrics named in `shown`."""
         dist, guard, name = self.optimizer.dist, self.guard, self.stage.name
-        first, unguarded = self._resume()
-        with progress(name, self.steps - first) as advance, signals.postponed() as received_signal:
-            self._reseed(first, 1)
+        first, pending_metrics = self._resume()
+        with progress(name, self.steps - first) as advance, _postponed_signals() as received_signal:
+            self._reseed(first, GUARD_STREAM)
             if guard:
-                guard.after_step(first, unguarded)
+                guard.after_step(first, pending_metrics)
             for step in range(first + 1, self.steps + 1):
                 if guard and guard.stopped:
                     break
@@ -62,7 +64,7 @@ class TrainingLoop:
                     metrics = take_step(step - 1)
                 self.stage.log_metrics("metrics", {"step": step, "seconds": time.perf_counter() - start, **metrics})
                 if guard:
-                    self._reseed(step, 1)
+                    self._reseed(step, GUARD_STREAM)
                     with self._saving_on_error(step, first, metrics):
                         guard.after_step(step, metrics)
                 ending = dist.all_reduce_max(received_signal()) or step == self.steps or (guard and guard.stopped)
@@ -70,7 +72,7 @@ class TrainingLoop:
                     self._save(step, self.state, {})
                     if number := dist.all_reduce_max(received_signal()):
                         say(RESUMES.format(name, step))
-                        raise signals.exception_for(number)
+                        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
                 advance("  ".join(f"{key} {metrics[key]:.2f}" for key in shown))
         self._reseed(self.steps + 1)
 
@@ -80,7 +82,7 @@ class TrainingLoop:
         set_seed(int(np.random.default_rng(seed).integers(2**32)))
 
     @contextmanager
-    def _saving_on_error(self, done: int, first: int, unguarded: dict[str, float]) -> Iterator[None]:
+    def _saving_on_error(self, done: int, first: int, pending_metrics: dict[str, float]) -> Iterator[None]:
         """A failure that has changed no weight, such as a reward's, keeps the steps before it."""
         steps_taken, state = dict(self.optimizer.steps_taken), copy.deepcopy(self.state)
         try:
@@ -88,21 +90,21 @@ class TrainingLoop:
         except UserError as error:
             unchanged = self.optimizer.steps_taken == steps_taken
             if done > first and unchanged and self.optimizer.dist.raised_on_every_process(error):
-                self._save(done, state, unguarded)
+                self._save(done, state, pending_metrics)
                 say(RESUMES.format(self.stage.name, done))
             raise
 
-    def _save(self, step: int, state: dict[str, Any], unguarded: dict[str, float]) -> None:
+    def _save(self, step: int, state: dict[str, Any], pending_metrics: dict[str, float]) -> None:
         checkpoint = Checkpoint(
             step=step,
             steps=self.steps,
-            optimizer=_arrays(self.optimizer.state()),
+            weights_and_adam=_arrays(self.optimizer.state()),
             state=state,
             cache=_arrays(self.cache),
             guard_state=self.guard.state if self.guard else {},
             guard_weights=_arrays(self.guard.best_weights if self.guard else {}),
-            unguarded=unguarded,
-            log_sizes={},
+            pending_metrics=pending_metrics,
+            log_sizes={},  # the writer measures them
         )
         self.stage.save_checkpoint(checkpoint)
 
@@ -113,7 +115,7 @@ class TrainingLoop:
             stage.truncate_logs({})
             return 0, {}
         checkpoint = read_checkpoint(path, list(optimizer.named))
-        optimizer.restore(_tensors(checkpoint.optimizer))
+        optimizer.restore(_tensors(checkpoint.weights_and_adam))
         self.state.update(checkpoint.state)
         for key, tensor in self.cache.items():
             tensor.copy_(torch.from_numpy(checkpoint.cache[key]))
@@ -127,7 +129,7 @@ class TrainingLoop:
                 f"that of a {self.steps}-step run's {optimizer.config.schedule} schedule, beginning at "
                 f"{optimizer.learning_rate(next(iter(optimizer.groups))):.3g}."
             )
-        return checkpoint.step, checkpoint.unguarded
+        return checkpoint.step, checkpoint.pending_metrics
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
@@ -136,3 +138,26 @@ def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 
 def _tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
     return {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+
+@contextmanager
+def _postponed_signals() -> Iterator[Callable[[], int]]:
+    """Postpone SIGTERM and the first Ctrl-C. Call the result for the signal that has come, or 0."""
+    received = 0
+
+    def note(number: int, frame: Any) -> None:
+        nonlocal received
+        if received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received = number
+        if number == signal.SIGINT:
+            say("Stopping when this step is saved. Press Ctrl-C again to stop now.", "yellow")
+
+    # Only the main thread may handle signals, and one that is ignored, as under nohup, stays so.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {n: signal.signal(n, note) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    try:
+        yield lambda: received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -24,11 +24,8 @@ class PolicySetup:
     ) -> None:
         self.model, self.encoder, self.dist, self.config = trainer.model, trainer.encoder, trainer.dist, trainer.config
         self.given_judge = None if judge is None else trainer.context.open_judge(judge, self.config, prompts)
-        self.reference = (
-            self.model
-            if reference is None
-            else trainer.pin(resolve_or_save(reference, tokenizer, trainer.stage.inputs))
-        )
+        given = self.model if reference is None else resolve_or_save(reference, tokenizer, trainer.stage.inputs)
+        self.reference = trainer.pin(given)
         if self.reference != self.model:
             check_weights(name := trainer.context.pending.get(self.reference, self.reference))
             check_is_language_model(name)

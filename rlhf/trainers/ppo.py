@@ -30,7 +30,7 @@ from rlhf.rollout.collect import Rollout, collect_rollout
 from rlhf.rollout.sampler import SamplingParams
 from rlhf.rollout.samplers import best_sampler
 from rlhf.rollout.shaping import shape_rewards
-from rlhf.runs.results.ppo import PPOResult
+from rlhf.runs.results.policy import PPOResult
 from rlhf.trainers.base import RunContext, Trainer
 from rlhf.trainers.critic import CRITICS, reward_model_for_critic
 from rlhf.trainers.datasets import Prompts
@@ -81,21 +81,20 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
             raise UserError("PPO needs at least one reward: a reward model, a classifier or a function.")
         if self.config.prompts_per_iteration < self.dist.world_size:
             raise UserError(f"prompts_per_iteration must be at least the number of ranks, {self.dist.world_size}.")
-        estimator_for(self.config)
+        self.estimator = estimator_for(self.config)
         data = list(data) if isinstance(data, Iterator) else data  # a judge may look at its columns first
         self.given_rewards = [self.context.open(reward, self.config) for reward in given]
         self.setup = PolicySetup(self, reference, judge, tokenizer, data)
         self.ancestors += [self.setup.reference, *(name for each in self.given_rewards for name in model_names(each))]
         self.config = with_max_new_tokens(self)
         columns = columns_for(s for s in (*self.given_rewards, self.setup.given_judge) if isinstance(s, Scorer))
-        self.prepare(
-            Prompts(self.encoder, self.config, columns, max_new_tokens=self.config.reply_limit), data, eval_data
-        )
+        prompts = Prompts(self.encoder, self.config, columns, max_new_tokens=self.config.reply_limit)
+        self.prepare(prompts, data, eval_data)
         self.config = with_learning_rate(self)
         eval_keys = {*self.context.eval_keys, *self.data.eval_keys}
-        self.mix = (
-            None if pretrain_data is None else PretrainingMix(pretrain_data, self.encoder, self.config, eval_keys)
-        )
+        self.mix = None
+        if pretrain_data is not None:
+            self.mix = PretrainingMix(pretrain_data, self.encoder, self.config, eval_keys)
         self._saved: set[Path] = set()
         self._warned = False
         self._reset()
@@ -106,12 +105,10 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         PROGRESS.set((iteration, config.iterations))
         train, count = self.splits.train, config.prompts_per_iteration
         prompts = [train[index] for index in shuffled(len(train), config.seed, iteration * count, count)]
-        features = models.critic.hidden_states_from if models.critic else None
-        collect = partial(
-            collect_rollout, models.sampler, models.reference, self.rewards, prompts, iteration, config, features
-        )
+        hidden_states_from = models.critic.hidden_states_from if models.critic else None
+        sources = models.sampler, models.reference, self.rewards, hidden_states_from
         with models.policy.unsharded():
-            return self.dist.on_every_process(collect)
+            return self.dist.on_every_process(lambda: collect_rollout(*sources, prompts, iteration, config))
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         """Learn from the latest rollout, and return the iteration's metrics."""
@@ -120,13 +117,16 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
             raise UserError("this rollout is from an earlier policy; call rollout() again after each update().")
         metrics = rollout.metrics() | {"kl_coefficient": kl_coefficient}
         state["centres"] = state["centres"] or {each.name: metrics[f"reward/{each.name}"] for each in self.rewards}
-        baselines = {each.key: state["centres"][each.name] for each in self.rewards}
+        reward_means = {each.key: state["centres"][each.name] for each in self.rewards}
         penalty = self.unfinished_penalty
-        episodes = [shape_rewards(each, self.rewards, baselines, penalty, kl_coefficient) for each in rollout.episodes]
+        episodes = [
+            shape_rewards(each, self.rewards, reward_means, penalty, kl_coefficient) for each in rollout.episodes
+        ]
 
-        train_policy = rollout.iteration >= config.warmup_iterations
+        train_policy = rollout.iteration >= config.critic_only_iterations
         mix = self.mix if train_policy and config.pretrain_weight else None
-        metrics |= PPOUpdate(self.models, replace(rollout, episodes=episodes), baselines, config).run(train_policy, mix)
+        update = PPOUpdate(self.models, replace(rollout, episodes=episodes), reward_means, config)
+        metrics |= update.run(self.estimator, train_policy, mix)
 
         if config.kl.target and train_policy:
             state["kl_coefficient"] = adapt_kl_coefficient(kl_coefficient, metrics["kl"], config.kl.target)
@@ -151,21 +151,17 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         guard = self._guard(config.guard, evaluation) if config.guard else None
         loop = TrainingLoop(self.stage, models.optimizer, config.iterations, self.state, guard=guard)
         loop.run(self._iterate, shown=("reward", "kl", "length"))
-        summary: dict[str, Any] = {
-            "guard": guard and guard.finish(),
-            "cautions": cautions(self.rewards, self.setup.judge),
-        }
+        guarded, remarks = guard and guard.finish(), cautions(self.rewards, self.setup.judge)
         self.save_model(models.policy, **self._metadata())
         if guard and self.splits.validation and not self.splits.test:
-            summary["cautions"] += [REUSED_PROMPTS]
+            remarks.append(REUSED_PROMPTS)
         metrics = verdict_metrics(*evaluation.for_verdict(self.splits.held_out[: config.eval_size], self.stage))
-        return metrics | (self.mix.perplexities(models.reference, models.policy) if self.mix else {}) | summary
+        metrics |= self.mix.perplexities(models.reference, models.policy) if self.mix else {}
+        return metrics | {"guard": guarded, "cautions": remarks}
 
     def _guard(self, limits: Guard, evaluation: HeldOutEvaluation) -> RewardHackingGuard:
-        evaluate, weights = (
-            partial(evaluation.for_guard, guard_prompts(self.splits, limits)),
-            self.models.policy.named_parameters,
-        )
+        evaluate = partial(evaluation.for_guard, guard_prompts(self.splits, limits))
+        weights = self.models.policy.named_parameters
         return RewardHackingGuard(limits, self.config, self.stage, weights, evaluate, self.unfinished_penalty)
 
     def _iterate(self, step: int) -> dict[str, float]:
@@ -199,7 +195,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         return {"sampling": sampling, "rewards": origins_of(self.rewards)}
 
     def _reset(self) -> None:
-        # "centres" are the rewards' baselines: the mean of each in the first rollout.
+        # Checkpoints store each reward's mean in the first rollout as "centres".
         self.state: dict[str, Any] = {"iteration": 0, "kl_coefficient": self.config.kl.coefficient, "centres": {}}
         vars(self).pop("models", None)
 
@@ -220,19 +216,13 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         reward_model = reward_model_for_critic(self.rewards, self.encoder)
         torch.manual_seed(config.seed)
         policy, reference = self.setup.load(self.policy_config)
-        policy_steps = steps * (config.iterations - config.warmup_iterations)
-        groups = {
-            "policy": ParameterGroup(
-                policy.named_parameters, config.peak_learning_rate, policy_steps, policy.loss_scale
-            )
-        }
+        policy_steps = steps * (config.iterations - config.critic_only_iterations)
+        groups = {"policy": ParameterGroup(policy, config.peak_learning_rate, policy_steps)}
         critic = None
         if config.critic in CRITICS:
             critic = CRITICS[config.critic](reference, self.model, reward_model, config)
             rate = critic.learning_rate if config.critic_learning_rate is None else config.critic_learning_rate
-            groups["critic"] = ParameterGroup(
-                critic.named_parameters, rate, steps * config.iterations, critic.loss_scale
-            )
+            groups["critic"] = ParameterGroup(critic, rate, steps * config.iterations)
         return PPOModels(policy, best_sampler(policy), reference, critic, Optimizer(self.dist, config, groups))
 
     def trained_on(self) -> np.ndarray:

@@ -11,8 +11,8 @@ from torch import Tensor
 from rlhf.config import PPOConfig
 from rlhf.engine.network import Examples
 from rlhf.engine.optimizer import Optimizer
-from rlhf.engine.policy import Policy
-from rlhf.objectives.advantages import EpisodeBatch, estimator_for, generalised_advantages, mean_and_variance
+from rlhf.engine.policy import LOG_PROB, Policy
+from rlhf.objectives.advantages import EpisodeBatch, Estimator, generalised_advantages, mean_and_variance
 from rlhf.objectives.ppo import approximate_kl, policy_loss, value_loss
 from rlhf.rollout.collect import Rollout
 from rlhf.rollout.sampler import Sampler
@@ -38,23 +38,25 @@ class PPOModels:
 class PPOUpdate:
     """The rollout's rewards must be shaped. Throughout, `rows` are indices of its episodes."""
 
-    def __init__(self, models: PPOModels, rollout: Rollout, baselines: Mapping[str, float], config: PPOConfig) -> None:
+    def __init__(
+        self, models: PPOModels, rollout: Rollout, reward_means: Mapping[str, float], config: PPOConfig
+    ) -> None:
         self.policy, self.critic, self.optimizer, self.dist = (
             models.policy,
             models.critic,
             models.optimizer,
             rollout.dist,
         )
-        self.rollout, self.episodes, self.baselines, self.config = rollout, rollout.episodes, baselines, config
+        self.rollout, self.episodes, self.reward_means, self.config = rollout, rollout.episodes, reward_means, config
         rewards = rollout.padded([episode.rewards for episode in self.episodes])
-        self.loss_mask = rollout.padded([np.ones(len(episode.rewards), bool) for episode in self.episodes])
+        self.completion_mask = rollout.padded([np.ones(len(episode.rewards), bool) for episode in self.episodes])
         self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
         self.batch = EpisodeBatch(
             rewards=rewards,
             outcome_reward=rewards.new_tensor([episode.outcome_reward for episode in self.episodes]),
             kl_penalty=rollout.padded([episode.kl_penalty for episode in self.episodes]),
-            values=self.old_values,  # filled in place
-            loss_mask=self.loss_mask,
+            values=self.old_values,  # filled in before the advantages are estimated
+            completion_mask=self.completion_mask,
             group_sizes=[len(list(group)) for _, group in groupby(self.episodes, lambda episode: episode.group)],
         )
         # In a single step the models are still the old ones, so its forward passes give the old values and log-probs.
@@ -62,18 +64,18 @@ class PPOUpdate:
         self.policy_sums, self.critic_sums = (rewards.new_zeros(len(each)) for each in (POLICY_METRICS, CRITIC_METRICS))
 
     @torch.enable_grad()
-    def run(self, train_policy: bool, mix: PretrainingMix | None) -> dict[str, float]:
-        steps, advantages, config = [], None, self.config
+    def run(self, estimator: Estimator, train_policy: bool, mix: PretrainingMix | None) -> dict[str, float]:
+        config, steps = self.config, []
         if not self.single_step:
-            self._compute_old()
+            self._compute_old_values_and_log_probs()
+        elif self.critic:
+            self._critic_backward(self.critic, list(range(len(self.episodes))))  # which also fills in the old values
+        advantages = estimator(self.batch, config, self.dist.all_reduce)
         for step, rows in enumerate(self._minibatches(), self.rollout.iteration * config.epochs * config.minibatches):
-            tokens = self.dist.all_reduce(self.loss_mask[rows].sum()).item()  # each loss is a mean over these
-            if self.critic:
-                self._critic_backward(self.critic, rows, tokens)
-            if advantages is None:  # only now are the old values known
-                advantages = estimator_for(config)(self.batch, config, self.dist.all_reduce)
+            if self.critic and not self.single_step:
+                self._critic_backward(self.critic, rows)
             with torch.set_grad_enabled(train_policy):
-                mix_metrics = self._policy_backward(advantages, rows, tokens, mix.batch(step) if mix else [])
+                mix_metrics = self._policy_backward(advantages, rows, mix.batch(step) if mix else [])
             steps.append(mix_metrics | self.optimizer.step(None if train_policy else ["critic"]))
         metrics = self._metrics() | {name: float(np.mean([step[name] for step in steps])) for name in steps[0]}
         loss = metrics["policy_loss"] + metrics.get("value_loss", 0)
@@ -99,20 +101,20 @@ class PPOUpdate:
 
     def _raw_advantages(self, rows: list[int]) -> Tensor:
         """GAE before any baseline or whitening."""
-        rewards, values, mask = self.batch.rewards[rows], self.old_values[rows], self.loss_mask[rows]
+        rewards, values, mask = self.batch.rewards[rows], self.old_values[rows], self.completion_mask[rows]
         return generalised_advantages(rewards, values, mask, self.config.gamma, self.config.gae_lambda)[mask]
 
-    def _critic_backward(self, critic: Critic, rows: list[int], tokens: float) -> None:
+    def _critic_backward(self, critic: Critic, rows: list[int]) -> None:
+        tokens = self._tokens(rows)
         results = critic.run_micro_batches(
             lambda batch: self._value_loss(critic, [rows[i] for i in batch]) / tokens, self._examples(rows)
         )
         self.critic_sums += tokens * sum(means for _, means in results)
 
-    def _policy_backward(
-        self, advantages: Tensor, rows: list[int], tokens: float, mix: list[Example]
-    ) -> dict[str, float]:
-        """`mix` is all ranks' batch of pretraining text. Its micro-batches follow the episodes'."""
-        texts, mix_tokens = [mix[i] for i in self.dist.balanced_indices(list(map(tokens_in, mix)))], loss_tokens(mix)
+    def _policy_backward(self, advantages: Tensor, rows: list[int], pretraining: list[Example]) -> dict[str, float]:
+        """`pretraining` is all ranks' batch of the mix. In a micro-batch, its indices follow the episodes'."""
+        texts = [pretraining[i] for i in self.dist.balanced_indices(list(map(tokens_in, pretraining)))]
+        tokens, mix_tokens = self._tokens(rows), loss_tokens(pretraining)
 
         def loss(batch: list[int]) -> Tensor:
             if batch[0] < len(rows):
@@ -123,28 +125,31 @@ class PPOUpdate:
         results = self.policy.run_micro_batches(loss, self._examples(rows), [text.sequences for text in texts])
         self.policy_sums += tokens * sum(means for batch, means in results if batch[0] < len(rows))
         mix_loss = sum((means[1] for batch, means in results if batch[0] >= len(rows)), self.old_values.new_zeros(()))
-        return {"pretrain_loss": self.dist.all_reduce(mix_loss).item()} if mix else {}
+        return {"pretrain_loss": self.dist.all_reduce(mix_loss).item()} if pretraining else {}
 
     @torch.no_grad()
-    def _compute_old(self) -> None:
-        """By the trainer's own forward pass, because the sampler's rounding in bf16 would clip the first step."""
+    def _compute_old_values_and_log_probs(self) -> None:
+        """In the micro-batches that training uses, so that even in half precision the first step's ratio is 1."""
         examples = self._examples(range(len(self.episodes)))
         if critic := self.critic:
             for rows, values in critic.run_micro_batches(lambda rows: self._values(critic, rows), examples):
                 self._store(self.old_values, rows, values)
         for rows, outputs in self.policy.run_micro_batches(self._log_probs, examples):
-            self._store(self.old_log_probs, rows, outputs[:, 0])
+            self._store(self.old_log_probs, rows, outputs[:, LOG_PROB])
 
     def _minibatches(self) -> Iterator[list[int]]:
-        """This rank's rows of each optimiser step. The groups of all ranks are shuffled, and then cut evenly."""
-        config, groups = self.config, np.array([episode.group for episode in self.episodes])
-        sizes = self.dist.all_reduce(torch.tensor(np.bincount(groups, minlength=config.prompts_per_iteration))).numpy()
-        within_group = np.concatenate([np.arange(size) for size in self.batch.group_sizes])
+        """This rank's rows of each optimiser step. All ranks' groups are shuffled, and their episodes cut evenly."""
+        config, groups = self.config, [episode.group for episode in self.episodes]
+        sizes = self.dist.all_reduce(torch.tensor(np.bincount(groups, minlength=config.prompts_per_iteration)))
         for epoch in range(config.epochs):
             order = np.random.default_rng([config.seed, self.rollout.iteration, epoch]).permutation(len(sizes))
-            starts = (np.cumsum(sizes[order]) - sizes[order])[np.argsort(order)]
-            for positions in np.array_split(np.arange(sizes.sum()), config.minibatches):
-                yield np.flatnonzero(np.isin(starts[groups] + within_group, positions)).tolist()
+            shuffled = [(group, sample) for group in order.tolist() for sample in range(sizes[group])]
+            for minibatch in np.array_split(shuffled, config.minibatches):
+                yield sorted(groups.index(group) + sample for group, sample in minibatch.tolist() if group in groups)
+
+    def _tokens(self, rows: list[int]) -> float:
+        """In the step, over all ranks. Each loss is a mean over these."""
+        return self.dist.all_reduce(self.completion_mask[rows].sum()).item()
 
     def _examples(self, rows: Sequence[int]) -> Examples:
         return [[self.episodes[row].sequence] for row in rows]
@@ -153,17 +158,17 @@ class PPOUpdate:
         return self.policy.log_probs([self.episodes[row].sequence for row in rows], self.config.temperature)
 
     def _values(self, critic: Critic, rows: list[int]) -> Tensor:
-        return critic.values([self.episodes[row] for row in rows], self.baselines)
+        return critic.values([self.episodes[row] for row in rows], self.reward_means)
 
     def _flat(self, padded: Tensor, rows: list[int]) -> Tensor:
-        return padded[rows][self.loss_mask[rows]]
+        return padded[rows][self.completion_mask[rows]]
 
     def _store(self, padded: Tensor, rows: list[int], flat: Tensor) -> None:
-        padded[rows] = padded[rows].masked_scatter(self.loss_mask[rows], flat.detach())
+        padded[rows] = padded[rows].masked_scatter(self.completion_mask[rows], flat.detach())
 
     def _metrics(self) -> dict[str, float]:
         """Means over the tokens of all ranks."""
-        all_reduce, mask = self.dist.all_reduce, self.loss_mask
+        all_reduce, mask = self.dist.all_reduce, self.completion_mask
         tokens, sums = all_reduce(mask.sum()).item(), all_reduce(torch.cat([self.policy_sums, self.critic_sums]))
         names = POLICY_METRICS + CRITIC_METRICS * bool(self.critic)
         metrics = dict(zip(names, (sums / (tokens * self.config.epochs)).tolist(), strict=False))

@@ -54,9 +54,7 @@ class Preparation[Item]:
     data: Data
     eval_data: Data | None
     eval_keys: Collection[int]  # of prompts that other stages are evaluated on, to keep out of training
-    seen: SeenPrompts = field(
-        default_factory=SeenPrompts
-    )  # what earlier models were trained on, to keep out of the test
+    seen: SeenPrompts = field(default_factory=SeenPrompts)  # by earlier models, to keep out of the test
     by_first_turn: bool = False  # split as settings format 2 did, also where many conversations open alike
 
     def __post_init__(self) -> None:
@@ -64,18 +62,12 @@ class Preparation[Item]:
 
     def result(self) -> Prepared[Item]:
         """A file is identified by its bytes, so a cached one is not even parsed. Other data is hashed by row."""
-        files = large_files_fingerprint(
-            [self.data] if self.eval_data is None else [self.data, self.eval_data], LARGE_BYTES
-        )
+        sources = [self.data] if self.eval_data is None else [self.data, self.eval_data]
+        files = large_files_fingerprint(sources, LARGE_BYTES)
         if not files and len(self._rows.train) < LARGE_ROWS:
             return self._in_memory()
         contents = files or [self._fields, self._columns, str(self.tally), str(self.eval_tally)]
-        exclusions = [
-            sorted(self.eval_keys),
-            sorted(self.seen.prefixes),
-            sorted(self.seen.openings),
-            self.by_first_turn,
-        ]
+        exclusions = [*map(sorted, (self.eval_keys, self.seen.prefixes, self.seen.openings)), self.by_first_turn]
         if not (
             folder := cached(
                 digest([contents, exclusions, asdict(self.dataset.columns), *self._dependencies()]), self._write
@@ -117,11 +109,8 @@ class Preparation[Item]:
 
     @cached_property
     def _columns(self) -> str | None:
-        return (
-            digest(row.columns for split in SPLITS for row in getattr(self._rows, split))
-            if self.dataset.columns
-            else None
-        )
+        rows = (row for split in SPLITS for row in getattr(self._rows, split))
+        return digest(row.columns for row in rows) if self.dataset.columns else None
 
     def _encoded(self, split: str) -> Iterator[Item]:
         tally = self.eval_tally if split == "test" and self.eval_data is not None else self.tally

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlhf.config import SFTConfig
 from rlhf.console import working
 from rlhf.data.read import Data
-from rlhf.engine.policy import Policy
+from rlhf.engine.policy import LOG_PROB, Policy
 from rlhf.evaluation.metrics import perplexity
 from rlhf.models.saving import Model
 from rlhf.runs.results.base import SFTResult
@@ -50,7 +50,7 @@ class SFTTrainer(Trainer[SFTConfig, SFTResult]):
 
 
 def summed_loss(policy: Policy, examples: Sequence[Example]) -> Tensor:
-    return -policy.log_probs(sequences_of(examples))[:, 0].sum()
+    return -policy.log_probs(sequences_of(examples))[:, LOG_PROB].sum()
 
 
 def loss_tokens(examples: Sequence[Example]) -> int:

@@ -35,7 +35,7 @@ def fit[Item: HasSequences](
 ) -> None:
     dist, total_rows = network.dist, math.ceil(config.epochs * len(items))
     steps = math.ceil(total_rows / config.batch_size)
-    group = ParameterGroup(network.named_parameters, config.peak_learning_rate, steps, network.loss_scale)
+    group = ParameterGroup(network, config.peak_learning_rate, steps)
     optimizer = Optimizer(dist, config, {"model": group})
     state: dict[str, int] = {}
 

@@ -49,10 +49,8 @@ def tracking(names: Sequence[str], stage: StageFolder, cpu: bool) -> Iterator[Lo
     with ExitStack() as running:
         # accelerate starts a wandb, trackio or swanlab run on every rank.
         if names and Accelerator(cpu=cpu).is_main_process:
-            flat = {
-                k: v if isinstance(v, int | float | str) else json.dumps(v)
-                for k, v in stage.settings()["config"].items()
-            }
+            config = stage.settings()["config"]
+            flat = {k: v if isinstance(v, int | float | str) else json.dumps(v) for k, v in config.items()}
             stage.trackers.mkdir(exist_ok=True)
             ids = read_stored(path) if (path := stage.trackers / RUN_IDS).exists() and stage.has_begun else {}
             for name in dict.fromkeys(names):

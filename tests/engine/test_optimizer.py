@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -17,7 +19,13 @@ def make(**settings):
     return Optimizer(
         DistributedContext(),
         StageConfig(**settings),
-        {"model": ParameterGroup({"weight": torch.nn.Parameter(torch.ones(2))}, 0.1, 99)},
+        {
+            "model": ParameterGroup(
+                SimpleNamespace(named_parameters={"weight": torch.nn.Parameter(torch.ones(2))}, loss_scale=None),
+                0.1,
+                99,
+            )
+        },
     )
 
 

@@ -60,7 +60,7 @@ def store():
     Path("scores.json").write_text(json.dumps(RewardModel("finished/reward")(["red", "map 3"], ["good", "tea bad"])))
 
     def step(self, *arguments, take_step=Optimizer.step):
-        if self.steps_taken["policy"] == 1:
+        if self.taken["policy"] == 1:
             signal.raise_signal(signal.SIGTERM)
         return take_step(self, *arguments)
 

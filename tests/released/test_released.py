@@ -45,7 +45,7 @@ def test_finished_stages_are_recognised_and_left_as_they_are(stored, capsys):
 
 
 def advantages_as_released(batch, config, all_reduce):
-    mask, samples = batch.loss_mask, config.samples_per_prompt
+    mask, samples = batch.completion_mask, config.samples_per_prompt
     rest = batch.values, mask, config.gamma
     missed = generalised_advantages(batch.rewards, *rest, 1.0)[:, 0].view(-1, samples)
     baselines = (missed.sum(1, keepdim=True) - missed) / (samples - 1)

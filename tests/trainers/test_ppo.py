@@ -13,7 +13,7 @@ from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTra
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import TokenSequence
 from rlhf.objectives.advantages import ESTIMATORS
-from rlhf.runs.results.ppo import PPOResult
+from rlhf.runs.results.policy import PPOResult
 from tests import tiny
 from tests.conftest import FAST
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 
 def cpu_workers(device: torch.device) -> int:
@@ -35,31 +34,3 @@ def run_concurrently[T, R](
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
-
-
-def backward[T](
-    workers: int,
-    losses: Callable[[T], Tensor],
-    batches: Sequence[T],
-    parameters: Sequence[nn.Parameter],
-    scale: float = 1.0,
-) -> list[Tensor]:
-    """Accumulate the gradients of `scale * losses(batch)[0]`. Returns each batch's loss and metrics, detached."""
-
-    def work(batch: T) -> tuple[Tensor, Sequence[Tensor | None]]:
-        outputs = losses(batch)
-        if outputs.requires_grad and workers > 1:
-            return outputs.detach(), torch.autograd.grad(outputs[0] * scale, parameters, allow_unused=True)
-        if outputs.requires_grad:
-            (outputs[0] * scale).backward()
-        return outputs.detach(), ()
-
-    def accumulate(result: tuple[Tensor, Sequence[Tensor | None]]) -> Tensor:
-        pairs = [(p, gradient) for p, gradient in zip(parameters, result[1], strict=False) if gradient is not None]
-        for parameter, _ in pairs:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        if pairs:  # one call, because each call has to take the GIL back from the workers
-            torch._foreach_add_([p.grad for p, _ in pairs], [gradient for _, gradient in pairs])  # type: ignore[misc]
-        return result[0]
-
-    return run_concurrently(workers, work, batches, accumulate)

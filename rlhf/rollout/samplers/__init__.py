@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlhf.console import say_once
 from rlhf.data.encoding import TokenSequence
-from rlhf.engine.policy import Policy
+from rlhf.engine.policy import HIDDEN, LOG_PROB, Policy
 from rlhf.engine.self_check import matches_plain
 from rlhf.rollout.sampler import Sampler, SamplingParams
 from rlhf.rollout.samplers.local import LocalSampler
@@ -40,7 +40,7 @@ def _is_accurate(sampler: LocalSampler) -> bool:
         completions = sampler.generate_batch(prompts, [[n] for n in range(len(prompts))], params)
         sequences = [TokenSequence.of_completion(prompts[n // 2], each.ids) for n, each in enumerate(completions)]
         sampled = torch.as_tensor(np.concatenate([each.log_probs for each in completions]), device=ones.device)
-        gaps = sampled - policy.log_probs(sequences)[:, 0]
+        gaps = sampled - policy.log_probs(sequences)[:, LOG_PROB]
         return [ones + torch.nn.functional.pad(gaps, (0, len(ones) - len(gaps))) / GAP_SCALE]
 
     fallback = f"{policy.core.name_or_path} runs without {sampler.name}"

@@ -9,8 +9,8 @@ from rlhf.engine.cpu.workers import run_concurrently
 from rlhf.engine.decoder import Decoder, TokenSampler, schedule_for
 from rlhf.engine.kv_cache import KVCache
 from rlhf.engine.packing import even_micro_batches, pack
-from rlhf.rollout.sampler import OnToken, SamplingParams
-from rlhf.rollout.samplers.local import LocalSampler, Prompts
+from rlhf.rollout.sampler import Prompts, SamplingParams
+from rlhf.rollout.samplers.local import LocalSampler
 
 
 class PackedSampler(LocalSampler):
@@ -19,14 +19,14 @@ class PackedSampler(LocalSampler):
     def cached_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         return prompt_length + params.samples * params.max_new_tokens
 
-    def decode(self, prompts: Prompts, samples: int, tokens: TokenSampler, on_token: OnToken) -> None:
+    def decode(self, prompts: Prompts, params: SamplingParams, tokens: TokenSampler) -> None:
         policy = self.policy
         # Inference mode speeds up small operations, but in it autocast would cast fp32 weights at every step.
         with torch.inference_mode(policy.core.dtype == policy.dist.dtype), torch.no_grad():
-            cache = KVCache(policy.tensor([len(prompt) for prompt in prompts]), samples)
-            decoder = Decoder(policy, cache, self._prefill(prompts, cache).repeat_interleave(samples, 0), tokens)
-            with prepacked(policy.core.base_model, policy.dist.dtype, len(prompts) * samples, tokens.steps):
-                decoder.run(schedule_for(policy.dist.device), on_token)
+            cache = KVCache(policy.tensor([len(prompt) for prompt in prompts]), params.samples)
+            decoder = Decoder(policy, cache, self._prefill(prompts, cache).repeat_interleave(params.samples, 0), tokens)
+            with prepacked(policy.core.base_model, policy.dist.dtype, len(prompts) * params.samples, tokens.steps):
+                decoder.run(schedule_for(policy.dist.device), params.on_token)
 
     def _prefill(self, prompts: Prompts, cache: KVCache) -> Tensor:
         """Fill the cache, and return the hidden state at each prompt's last token."""

@@ -12,8 +12,8 @@ from rlhf.data.encoding import TokenSequence
 from rlhf.engine.decoder import TokenSampler, schedule_for
 from rlhf.engine.policy import Policy
 from rlhf.models.folders import silence_libraries
-from rlhf.rollout.sampler import OnToken
-from rlhf.rollout.samplers.local import LocalSampler, Prompts
+from rlhf.rollout.sampler import Prompts, SamplingParams
+from rlhf.rollout.samplers.local import LocalSampler
 
 
 class PaddedSampler(LocalSampler):
@@ -21,7 +21,7 @@ class PaddedSampler(LocalSampler):
 
     name = "the padded sampler"
 
-    def decode(self, prompts: Prompts, samples: int, tokens: TokenSampler, on_token: OnToken) -> None:
+    def decode(self, prompts: Prompts, params: SamplingParams, tokens: TokenSampler) -> None:
         policy, accepted = self.policy, inspect.signature(self.policy.core.forward).parameters
         cache: dict[str, Any] = {}  # under the name that the model has for it
 
@@ -40,15 +40,15 @@ class PaddedSampler(LocalSampler):
 
         schedule, stop_ids = schedule_for(policy.dist.device), policy.tensor(policy.stop_ids)
         ids, mask = _left_padded(policy, prompts)
-        rows = policy.tensor(range(len(prompts) * samples))
+        rows = policy.tensor(range(len(prompts) * params.samples))
         finished = torch.zeros_like(rows, dtype=torch.bool)
         with policy.stock_attention_restored():
-            logits, mask = keep(rows // samples, next_logits(ids, mask), mask)
+            logits, mask = keep(rows // params.samples, next_logits(ids, mask), mask)
             for step in range(tokens.steps):
                 ids = tokens.sample(logits, rows, policy.tensor([step]))
                 finished |= (ids[:, None] == stop_ids).any(1)
-                if on_token:
-                    on_token(ids)
+                if params.on_token:
+                    params.on_token(ids)
                 live = (~finished).nonzero()[:, 0]
                 if step == tokens.steps - 1 or not len(live):
                     return
@@ -63,21 +63,19 @@ class GenerateSampler(LocalSampler):
 
     name = "transformers' generate"
 
-    def decode(self, prompts: Prompts, samples: int, tokens: TokenSampler, on_token: OnToken) -> None:
+    def decode(self, prompts: Prompts, params: SamplingParams, tokens: TokenSampler) -> None:
         policy = self.policy
-        ids, mask = _left_padded(policy, [prompt for prompt in prompts for _ in range(samples)])
+        ids, mask = _left_padded(policy, [prompt for prompt in prompts for _ in range(params.samples)])
         rows = policy.tensor(range(len(ids)))
 
         def choose(so_far: Tensor, logits: Tensor) -> Tensor:
             sampled = tokens.sample(logits, rows, policy.tensor([so_far.shape[1] - ids.shape[1]]))
-            if on_token:
-                on_token(sampled)
+            if params.on_token:
+                params.on_token(sampled)
             return torch.full_like(logits, -torch.inf).scatter_(1, sampled[:, None], 0.0)
 
         with silence_libraries(), policy.stock_attention_restored():
-            policy.core.generate(
-                ids, attention_mask=mask, max_new_tokens=tokens.steps, do_sample=False, logits_processor=[choose]
-            )
+            policy.core.generate(ids, attention_mask=mask, max_new_tokens=tokens.steps, logits_processor=[choose])
 
 
 class UncachedSampler(LocalSampler):
@@ -85,16 +83,16 @@ class UncachedSampler(LocalSampler):
 
     name = "no KV cache, because its cache gives other log-probabilities"
 
-    def decode(self, prompts: Prompts, samples: int, tokens: TokenSampler, on_token: OnToken) -> None:
-        policy, live = self.policy, dict(enumerate(list(prompt) for prompt in prompts for _ in range(samples)))
+    def decode(self, prompts: Prompts, params: SamplingParams, tokens: TokenSampler) -> None:
+        policy, live = self.policy, dict(enumerate(list(prompt) for prompt in prompts for _ in range(params.samples)))
         for step in range(tokens.steps):
             sequences = [TokenSequence(np.array(ids), np.array([len(ids) - 1])) for ids in live.values()]
             batches = policy.micro_batches([[each] for each in sequences])  # no collective: ranks differ in steps
             logits = torch.cat([policy.logits([sequences[at] for at in batch], 1.0) for batch in batches])
             logits = logits[policy.tensor(np.argsort(np.concatenate(batches)))]
             sampled = tokens.sample(logits, policy.tensor(list(live)), policy.tensor([step]))
-            if on_token:
-                on_token(sampled)
+            if params.on_token:
+                params.on_token(sampled)
             pairs = zip(live.items(), sampled.tolist(), strict=True)
             if not (live := {row: [*ids, token] for (row, ids), token in pairs if token not in policy.stop_ids}):
                 return

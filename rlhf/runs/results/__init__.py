@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlhf.config import estimator_name
-from rlhf.runs.results.dpo import DPOResult
-from rlhf.runs.results.ppo import PPOResult
-from rlhf.runs.results.base import Result, RewardResult, SFTResult, share_range
 from rlhf.runs.folder import StageFolder
+from rlhf.runs.results.base import Result, RewardResult, SFTResult, share_range
+from rlhf.runs.results.policy import DPOResult, PPOResult
 from rlhf.stages import STAGES
 
 RESULTS: dict[str, type[Result]] = {stage: globals()[f"{kind.prefix}Result"] for stage, kind in STAGES.items()}

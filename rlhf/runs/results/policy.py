@@ -1,11 +1,11 @@
-"""A trained policy beside its reference, as metrics and in words."""
+"""The results of DPO and PPO: a trained policy beside its reference, as metrics and in words."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlhf.data.messages import excerpt
-from rlhf.runs.results.base import Result, share_range
+from rlhf.runs.results.base import Result, accuracy_in_words, share_range
 
 SHOWN_CHARACTERS = 300
 LENGTH_CHANGE = 2  # times, either way, that the verdict remarks on
@@ -98,9 +98,90 @@ class PolicyResult(Result):
         return [*lines, ""] if lines and not self.unchanged else []
 
 
+@dataclass(frozen=True, kw_only=True)
+class DPOResult(PolicyResult):
+    title = "DPO"
+
+    comparisons: dict[str, Any]  # a reward model's metrics, for beta times the log-ratio
+    symptoms: list[str] = field(default_factory=list)  # those that PPO's guard looks for
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.comparisons.get("accuracy")
+
+    def findings(self) -> list[str]:
+        lines = [self._headline(), *self._wins()]
+        if self.comparisons["pairs"]:
+            ranking, *more = accuracy_in_words(self.comparisons, "held-out pairs")
+            lines += [f"Its log-ratio as a reward model: {ranking[0].lower()}{ranking[1:]}", *more]
+        lines += self._costs() if self.prompts else []
+        if self.symptoms:
+            lines.append("What helps: a higher beta, a lower learning_rate, or SFT on the preferred replies first.")
+        return lines
+
+    def _headline(self) -> str:
+        unhealthy = f"The policy is unhealthy: {'; '.join(self.symptoms)}." if self.symptoms else ""
+        if self.judge_win_rate is not None:
+            return f"{super()._headline()} {unhealthy}".strip()
+        if not self.prompts:
+            return "No held-out prompt was answered, so there is no verdict on the policy's replies."
+        healthy = "The policy's replies show no sign of a collapse. No judge was named to say if they are better."
+        return unhealthy or healthy
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOResult(PolicyResult):
+    title = "PPO"
+
+    pretrain_perplexity_before: float | None = None  # on the held-out part of pretrain_data
+    pretrain_perplexity_after: float | None = None
+    guard: dict[str, Any] | None = None  # iterations, planned, stopped, ill_since, symptoms, kept, gained
+    cautions: list[str] = field(default_factory=list)
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether the guard returned the starting model."""
+        return bool(self.guard and not self.guard["kept"])
+
+    def findings(self) -> list[str]:
+        lines = [self._headline()]
+        if self.prompts and not self.unchanged:
+            lines += [*self._wins(), *self._costs()]
+        if self.pretrain_perplexity_after is not None and not self.unchanged:
+            before, after = self.pretrain_perplexity_before, self.pretrain_perplexity_after
+            lines.append(f"Perplexity on held-out pretrain_data went from {before:.1f} to {after:.1f}.")
+        return [*lines, *self._guarding(), *self.cautions]
+
+    def _headline(self) -> str:
+        if self.unchanged:
+            return "No healthy checkpoint beat the starting model, so the stage's model is that model, unchanged."
+        if not self.prompts:
+            return "No prompt was held out, so there is no verdict. Add prompts or set eval_data."
+        then = " It is an early checkpoint of a run that then went wrong." * bool(self.guard and self.guard["symptoms"])
+        return super()._headline() + then
+
+    def _guarding(self) -> Iterator[str]:
+        if not (guard := self.guard):
+            return
+        if symptoms := guard["symptoms"]:
+            ended = "stopped the run" if guard["stopped"] else "found the policy unhealthy"
+            yield (
+                f"The guard {ended} at iteration {guard['iterations']} of {guard['planned']}: "
+                f"{'; '.join(symptoms.values())}."
+            )
+        if guard["kept"]:
+            yield f"The model is the best healthy checkpoint, from iteration {guard['kept']} of {guard['iterations']}."
+            if not guard["gained"] and self.verdict != "better":
+                yield "No checkpoint clearly beat the starting model. More iterations or a better reward may help."
+        if symptoms:
+            yield (
+                "What helps: a reward that does not pay for this, a higher kl.coefficient or a lower learning_rate. "
+                f"If the change is what you want, set {', '.join(f'ppo.guard.{limit}' for limit in symptoms)}."
+            )
+
+
 def _at_equal_length(plain_low: float, share: float | None, low: float, high: float) -> str:
     if share is None:
         return "; that cannot be told apart from a change of length" * (plain_low > 0.5)
-    return f", and {share_range(share, low, high)} at equal length" + ", so length explains the win" * (
-        plain_low > 0.5 > high
-    )
+    explained = ", so length explains the win" if plain_low > 0.5 > high else ""
+    return f", and {share_range(share, low, high)} at equal length{explained}"
