@@ -50,11 +50,8 @@ def run_recipe(
 
     # A repeated --from or --extend resumes its own stages, unless their settings have changed again.
     repeated = dist.on_main_process(lambda: archive.folder_for(command)) or "extends" in stored.get(extend or "", {})
-    afresh = [redo_from, *later_than(redone)] if redone else []
-    kept = {name: settings for name, settings in stored.items() if recipe.stages[name].kind not in afresh}
-    pinning = (stored if repeated else kept).values()
-    commits = {name: commit for settings in pinning for name, commit in settings.get("commits", {}).items()}
-    trainers = _checked_trainers(recipe, stages, {name: kept.get(name, {}) | {"commits": commits} for name in stages})
+    replaced = [*filter(None, [redo_from]), *later_than(redone)] if redone else []
+    trainers = _checked_trainers(recipe, stages, _binding_settings(recipe, stored, replaced, bool(repeated)))
     methods = _methods(recipe, recipe.compare, trainers[stages[-1]]) if recipe.compare and not only else None
     if redone and not (repeated and dist.on_main_process(lambda: _are_unchanged(trainers, stored))):
         for stage in recipe.named(redone) if extend else []:
@@ -70,6 +67,14 @@ def run_recipe(
         dist.on_main_process(lambda: _conclude(recipe, methods))
         dist.on_main_process(lambda: archive.end_command(stages))
     return results
+
+
+def _binding_settings(recipe: Recipe, stored: dict[str, Any], replaced: list[str], repeated: bool) -> dict[str, Any]:
+    """For each stage, the stored settings that fix its defaults, and the whole run's Hub commits."""
+    kept = {name: settings for name, settings in stored.items() if recipe.stages[name].kind not in replaced}
+    pinning = (stored if repeated else kept).values()
+    commits = {name: commit for settings in pinning for name, commit in settings.get("commits", {}).items()}
+    return {name: kept.get(name, {}) | {"commits": commits} for name in stored}
 
 
 def _check_owned(recipe: Recipe) -> None:

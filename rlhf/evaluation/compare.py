@@ -54,8 +54,8 @@ def compare(
     A mapping gives the models names. The sum of `rewards` is reported for each, and picks for `config.best_of`.
     `running` has every model's precision, and the policies' `quantize` and `micro_batch_tokens`.
     """
-    if isinstance(models, str | os.PathLike) or not models:
-        raise UserError("compare takes a list of models: Hub names or folders.")
+    if isinstance(models, str | os.PathLike) or not models or judge == []:
+        raise UserError("compare takes a list of models (Hub names or folders), and a judge.")
     config, tally = config or CompareConfig(), Tally()
     prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
     if config.best_of and not rewards:

@@ -83,7 +83,7 @@ class Evaluator:
 def _add_scores(table: list[list[Episode]], scorer: Scorer) -> None:
     # Equal replies are scored once, so they tie exactly. A prompt's replies go together, so they share its tokens.
     by_prompt = enumerate(zip(*table, strict=True))
-    missing = {(n, e.reply.key): e for n, episodes in by_prompt for e in episodes if scorer.key not in e.scores}
+    missing = {(n, e.reply.key, e.finished): e for n, row in by_prompt for e in row if scorer.key not in e.scores}
     if not missing:
         return
     with working(f"{scorer.name}: scoring {len(missing):,} replies"):
@@ -92,7 +92,7 @@ def _add_scores(table: list[list[Episode]], scorer: Scorer) -> None:
     scores = dict(zip(missing, zip(*(column.tolist() for column in columns), strict=True), strict=True))
     for episodes in table:
         for n, episode in enumerate(episodes):
-            new = dict(zip(keys, scores.get((n, episode.reply.key), ()), strict=False))
+            new = dict(zip(keys, scores.get((n, episode.reply.key, episode.finished), ()), strict=False))
             episodes[n] = replace(episode, scores={**new, **episode.scores})
 
 

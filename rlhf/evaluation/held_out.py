@@ -68,7 +68,7 @@ class HeldOutEvaluation:
             before, after = self._gathered(self.reference.dist.on_every_process(evaluate), prompts)
             examples = token_kl_examples(after, self.sampler.policy, self.reference, self.params.temperature)
         stage.append("held_out", _side_by_side(before, after))
-        stage.append("departures", examples)
+        stage.append("departures", examples)  # the stored name of the per-token KL
         return before, after
 
     @cached_property
@@ -78,7 +78,8 @@ class HeldOutEvaluation:
     def _sample(self, sampler: Sampler, prompts: Prompts, stream: list[int], loss: bool) -> list[Episode]:
         mine = dict(self.reference.dist.local_slice(list(enumerate(prompts))))
         episodes = sample_episodes(sampler, mine, (self.seed, *stream), self.params)
-        if kl_temperature := None if sampler.policy is self.reference else self.params.temperature:
+        kl_temperature = None if sampler.policy is self.reference else self.params.temperature
+        if kl_temperature:
             episodes = add_policy_log_probs(episodes, sampler, kl_temperature)
         return add_reference_metrics(episodes, self.reference, kl_temperature, loss)
 
@@ -110,7 +111,7 @@ def verdict_metrics(before: Sequence[Episode], after: Sequence[Episode]) -> dict
     for metric, prefix in (("reward", ""), ("judge", "judge_")):
         if metric in new:
             shares = credit(np.subtract(new[metric], old[metric]))
-            wins = win_rate(shares, [e.reply.text for e in after], [e.reply.text for e in before], keys)
+            wins = win_rate(shares, [e.reply.shown for e in after], [e.reply.shown for e in before], keys)
             result |= {prefix + name: value for name, value in asdict(wins).items() if name != "pairs"}
             result |= {"unjudged": len(after) - wins.pairs} if wins.pairs < len(after) else {}
     if "reward" in new and len(set(keys)) > 1:

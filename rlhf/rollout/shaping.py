@@ -12,7 +12,7 @@ from rlhf.rollout.episode import Episode
 def shape_rewards(
     episode: Episode,
     scorers: Sequence[Scorer],
-    reward_means: Mapping[str, float],
+    first_means: Mapping[str, float],
     unfinished_penalty: float,
     kl_coefficient: float,
 ) -> Episode:
@@ -23,7 +23,7 @@ def shape_rewards(
 
     Each scorer's mean is from the run's first rollout, so no reward's offset matters.
     """
-    outcome_reward = np.float32(weighted_sum(scorers, episode.scores)) - weighted_sum(scorers, reward_means)
+    outcome_reward = np.float32(weighted_sum(scorers, episode.scores)) - weighted_sum(scorers, first_means)
     outcome_reward -= unfinished_penalty * (not episode.finished)
     kl_penalty = kl_coefficient * (episode.policy_log_probs - episode.reference_log_probs)
     rewards = -kl_penalty

@@ -13,6 +13,7 @@ import torch
 from rlhf.config import Guard, PPOConfig
 from rlhf.console import say, say_once
 from rlhf.data.read import Data
+from rlhf.data.source import listed
 from rlhf.data.splits import prefix_keys
 from rlhf.engine.optimizer import Optimizer, ParameterGroup
 from rlhf.errors import UserError
@@ -76,7 +77,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         context: RunContext | None = None,
     ) -> None:
         super().__init__(model, config, output, tokenizer, context)
-        given: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
+        given = listed(rewards)
         if not given:
             raise UserError("PPO needs at least one reward: a reward model, a classifier or a function.")
         if self.config.prompts_per_iteration < self.dist.world_size:
@@ -117,15 +118,15 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
             raise UserError("this rollout is from an earlier policy; call rollout() again after each update().")
         metrics = rollout.metrics() | {"kl_coefficient": kl_coefficient}
         state["centres"] = state["centres"] or {each.name: metrics[f"reward/{each.name}"] for each in self.rewards}
-        reward_means = {each.key: state["centres"][each.name] for each in self.rewards}
+        first_means = {each.key: state["centres"][each.name] for each in self.rewards}
         penalty = self.unfinished_penalty
         episodes = [
-            shape_rewards(each, self.rewards, reward_means, penalty, kl_coefficient) for each in rollout.episodes
+            shape_rewards(each, self.rewards, first_means, penalty, kl_coefficient) for each in rollout.episodes
         ]
 
         train_policy = rollout.iteration >= config.critic_only_iterations
         mix = self.mix if train_policy and config.pretrain_weight else None
-        update = PPOUpdate(self.models, replace(rollout, episodes=episodes), reward_means, config)
+        update = PPOUpdate(self.models, replace(rollout, episodes=episodes), first_means, config)
         metrics |= update.run(self.estimator, train_policy, mix)
 
         if config.kl.target and train_policy:

@@ -39,7 +39,7 @@ class PPOUpdate:
     """The rollout's rewards must be shaped. Throughout, `rows` are indices of its episodes."""
 
     def __init__(
-        self, models: PPOModels, rollout: Rollout, reward_means: Mapping[str, float], config: PPOConfig
+        self, models: PPOModels, rollout: Rollout, first_means: Mapping[str, float], config: PPOConfig
     ) -> None:
         self.policy, self.critic, self.optimizer, self.dist = (
             models.policy,
@@ -47,7 +47,7 @@ class PPOUpdate:
             models.optimizer,
             rollout.dist,
         )
-        self.rollout, self.episodes, self.reward_means, self.config = rollout, rollout.episodes, reward_means, config
+        self.rollout, self.episodes, self.first_means, self.config = rollout, rollout.episodes, first_means, config
         rewards = rollout.padded([episode.rewards for episode in self.episodes])
         self.completion_mask = rollout.padded([np.ones(len(episode.rewards), bool) for episode in self.episodes])
         self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
@@ -158,7 +158,7 @@ class PPOUpdate:
         return self.policy.log_probs([self.episodes[row].sequence for row in rows], self.config.temperature)
 
     def _values(self, critic: Critic, rows: list[int]) -> Tensor:
-        return critic.values([self.episodes[row] for row in rows], self.reward_means)
+        return critic.values([self.episodes[row] for row in rows], self.first_means)
 
     def _flat(self, padded: Tensor, rows: list[int]) -> Tensor:
         return padded[rows][self.completion_mask[rows]]

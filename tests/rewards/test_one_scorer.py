@@ -7,6 +7,8 @@ import pytest
 
 from rlhf import CompareConfig, PPOConfig, PPOTrainer, UserError, compare
 from rlhf.cli import main
+from rlhf.config import SharedConfig
+from rlhf.rewards.sources import open_rewards
 from tests import tiny
 
 FUNCTIONS = """
@@ -98,3 +100,12 @@ def test_a_scorer_that_is_judge_and_reward_scores_each_reply_once(sft, model):
     config = CompareConfig(best_of=3, max_new_tokens=8, held_out=False)
     compare([sft().model, model()], tiny.questions(20), counting, config, rewards=[counting])
     assert 60 < len(calls) == len(set(calls))
+
+
+def test_names_stay_apart_and_a_lone_reward_needs_no_list():
+    def letters_2(prompts, replies):
+        return replies
+
+    names = [each.name for each in open_rewards([tiny.letters, tiny.letters, letters_2], SharedConfig())]
+    assert len(set(names)) == 3 and names[::2] == ["letters_1", "letters_2"]
+    assert [each.name for each in open_rewards("tests.tiny:letters", SharedConfig())] == ["letters"]

@@ -3,7 +3,7 @@
 import copy
 import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, fields, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from rlhf.config import SharedConfig
 from rlhf.data.read import Data
+from rlhf.data.source import listed
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
 from rlhf.models.folders import resolve
@@ -34,8 +35,8 @@ def open_scorer(given: ScorerLike, config: SharedConfig) -> Scorer:
     if isinstance(source, Reward):
         scorer = importlib.import_module(f"{__name__}.{source.source}").from_spec(source, config)
         scorer.weight = source.weight
-        unweighted = replace(source, weight=source.weight if source.ensemble else 1)  # its sign says which is worst
-        scorer.key = digest(astuple(replace(unweighted, model=source.model and resolve(source.model))))
+        sign = -1 if source.ensemble and source.weight * weight < 0 else 1  # which tells an ensemble what is worst
+        scorer.key = digest(astuple(replace(source, weight=sign, model=source.model and resolve(source.model))))
     elif isinstance(source, Scorer):
         scorer = copy.copy(source)
     elif isinstance(source, RewardModel) or (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
@@ -48,14 +49,15 @@ def open_scorer(given: ScorerLike, config: SharedConfig) -> Scorer:
     return scorer
 
 
-def open_rewards(rewards: Iterable[ScorerLike], config: SharedConfig) -> list[Scorer]:
+def open_rewards(rewards: Sequence[ScorerLike], config: SharedConfig) -> list[Scorer]:
     """Scorers to add up, each with a name of its own."""
-    scorers = [open_scorer(reward, config) for reward in rewards]
+    scorers = [open_scorer(reward, config) for reward in listed(rewards)]
     names = [scorer.name for scorer in scorers]
     for number, scorer in enumerate(scorers, 1):
         if isinstance(scorer, PairwiseScorer):
             raise UserError(f"{scorer.name} compares two replies and gives no score, so it can only be a judge.")
-        scorer.name += f"_{number}" * (names.count(scorer.name) > 1)
+        while scorer.name in names and names.count(names[number - 1]) > 1:
+            scorer.name += f"_{number}"
     return scorers
 
 
