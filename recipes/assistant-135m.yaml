@@ -9,16 +9,9 @@ sft:
 reward:
   data: {path: Anthropic/hh-rlhf, data_dir: harmless-base, split: test}
   batch_size: 8
-  learning_rate: 1e-3
 
 ppo:
   data: {path: Anthropic/hh-rlhf, data_dir: harmless-base, split: test}
   max_length: 256
   iterations: 24
   max_new_tokens: 48
-  warmup: 0.05
-  sibling_baseline: false
-  critic: separate
-  critic_warmup: 2
-  unfinished_penalty: 0.4 # at 1 the replies shrink to a few words, and at 0 they never stop
-  kl: {coefficient: 0.05, target: 6}

@@ -5,7 +5,6 @@ chat: false
 
 reward:
   batch_size: 8
-  learning_rate: 1e-3
 
 dpo: # uses the reward stage's comparisons
   epochs: 0.5
@@ -15,7 +14,6 @@ dpo: # uses the reward stage's comparisons
 ppo: # add --ppo.critic none for RLOO, and then --ppo.estimator grpo for GRPO
   iterations: 30
   max_new_tokens: 20
-  kl: {coefficient: 0.2}
 
 compare:
   best_of: 4

@@ -10,10 +10,4 @@ ppo:
   prompts_per_iteration: 8
   samples_per_prompt: 4
   max_new_tokens: 24
-  learning_rate: 1e-3
-  gae_lambda: 1
-  kl: {coefficient: 0.2}
-  warmup: 0.05
-  sibling_baseline: false
-  critic_warmup: 2
   eval_size: 256

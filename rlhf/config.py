@@ -1,10 +1,11 @@
 """Every stage's settings, declared once: the recipe, the command line and the Python API all fill these."""
 
 import json
+import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from rlhf.errors import UserError
 from rlhf.validation import Validated, bounded
@@ -138,6 +139,14 @@ class SupervisedConfig(StageConfig):
     """Demonstrations or comparisons in an optimiser step, over all ranks."""
     eval_size: int = bounded(2000, ge=1)
     """Maximum rows to evaluate from each held-out split."""
+    eval_every: int | None = bounded(None, ge=0)
+    """Steps between validations, whose best checkpoint is kept; 0 is never. Default: a fifth of all, at least 20."""
+
+    def steps_for(self, rows: int) -> int:
+        return math.ceil(math.ceil(self.epochs * rows) / self.batch_size)
+
+    def steps_between_validations(self, steps: int) -> int:
+        return max(math.ceil(steps / 5), 20) if self.eval_every is None else self.eval_every or steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,45 +158,8 @@ class SFTConfig(SupervisedConfig):
 class RewardConfig(SupervisedConfig):
     """A Bradley-Terry reward model on comparisons."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class DPOConfig(SupervisedConfig):
-    """Direct preference optimisation on comparisons."""
-
-    learning_rate: float | None = bounded(None, ge=0)
-    """Peak learning rate of AdamW. Default: 1e-4 with LoRA, less for wide models; 1e-6 without."""
-    beta: float = bounded(0.1, gt=0)
-    """Multiplies the log-ratio to the reference. A higher value keeps the policy nearer to it."""
-    eval_replies: int = bounded(64, ge=0)
-    """Held-out prompts that the policy and the reference answer at the end."""
-    max_new_tokens: int | None = bounded(None, ge=1)
-    """Maximum tokens in those replies. Default: as in PPO."""
-    temperature: float = bounded(1.0, gt=0)
-    """Sampling temperature of those replies."""
-
-    def learning_rate_for(self, hidden_size: int, chat: bool) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return min(1e-4, 0.08 / hidden_size) if self.lora else 1e-6
-
-    def reply_tokens(self, max_length: int) -> int:
-        """`max_new_tokens`, lowered to fit: a short max_length suits training, and must not fail the evaluation."""
-        return min(self.max_new_tokens or MIN_NEW_TOKENS, max_length // 2)
-
-
-@dataclass(frozen=True)
-class KL(Validated):
-    """The KL penalty, which keeps the policy near the reference."""
-
-    coefficient: float = bounded(0.05, ge=0)
-    """Reward lost for each nat of KL."""
-    target: float | None = bounded(None, gt=0)
-    """KL in nats per reply. If set, the coefficient adapts to hold the KL there."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.target and not self.coefficient:
-            raise UserError("kl.target adapts kl.coefficient by multiplying it, so the coefficient must be above 0.")
+    synthetic_negatives: float = bounded(0.25, ge=0)
+    """Weight, beside a vote's, of each empty, cut-off, repeated or off-topic reply that the winner must also beat."""
 
 
 @dataclass(frozen=True)
@@ -195,16 +167,16 @@ class Guard(Validated):
     """When the policy is evaluated on validation prompts, and how far it may change from its first evaluation."""
 
     every: int = bounded(10, ge=1)
-    """Maximum iterations between evaluations. A policy that moves fast is evaluated sooner."""
+    """Maximum PPO iterations between evaluations. A policy that moves fast is evaluated sooner."""
     replies: int = bounded(64, ge=8)
     """Replies sampled in each evaluation."""
     patience: int = bounded(5, ge=0)
-    """Iterations that a policy may stay unhealthy before the run stops."""
+    """Iterations, or DPO steps, that a policy may stay unhealthy before the run stops."""
     max_kl: float | None = bounded(None, gt=0)
     """In nats per reply. Default: the largest of the start's KL + 15, that KL + 0.6 per token, and 2 x kl.target."""
     max_length_change: float = bounded(3.0, ge=1)
     """Factor by which the mean length may grow or shrink."""
-    max_unfinished: float = bounded(0.4, ge=0, le=1)
+    max_unfinished: float = bounded(0.3, ge=0, le=1)
     """Allowed rise in the fraction of replies that are cut off at max_new_tokens."""
     max_repetition: float = bounded(0.1, ge=0, le=1)
     """Allowed rise in the fraction of a reply's trigrams that are repeats."""
@@ -219,11 +191,59 @@ class Guard(Validated):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DPOConfig(SupervisedConfig):
+    """Direct preference optimisation on comparisons."""
+
+    learning_rate: float | None = bounded(None, ge=0)
+    """Peak learning rate of AdamW. Default: 1e-4 with LoRA, less for wide models; 1e-6 without."""
+    beta: float | None = bounded(None, gt=0)
+    """Multiplies the log-ratio; higher stays nearer to the reference. Default: 0.1, or 5 if length_normalized."""
+    length_normalized: bool = False
+    """Divide each reply's log-ratio by its number of tokens, so that long replies do not weigh more."""
+    guard: Guard | None = Guard()
+    """Samples replies at each validation, and keeps only a healthy checkpoint; null goes by the loss alone."""
+    eval_replies: int = bounded(64, ge=0)
+    """Held-out prompts that the policy and the reference answer at the end."""
+    max_new_tokens: int | None = bounded(None, ge=1)
+    """Maximum tokens in the guard's replies. Default: as in PPO."""
+    eval_max_new_tokens: int | None = bounded(None, ge=1)
+    """Maximum tokens in the final evaluation. Default: 4 x max_new_tokens for chat, so that every model can finish."""
+    temperature: float = bounded(0.7, gt=0)
+    """Sampling temperature of those replies."""
+
+    def with_defaults(self, hidden_size: int) -> Self:
+        rate = min(1e-4, 0.08 / hidden_size) if self.lora else 1e-6
+        beta = self.beta or (5.0 if self.length_normalized else 0.1)  # per token, as in Tulu 3 (Lambert et al., 2024)
+        return replace(self, learning_rate=rate if self.learning_rate is None else self.learning_rate, beta=beta)
+
+    def reply_tokens(self, max_length: int) -> int:
+        """`max_new_tokens`, lowered to fit: a short max_length suits training, and must not fail the evaluation."""
+        return min(self.max_new_tokens or MIN_NEW_TOKENS, max_length // 2)
+
+
+@dataclass(frozen=True)
+class KL(Validated):
+    """The KL penalty, which keeps the policy near the reference."""
+
+    coefficient: float = bounded(0.1, ge=0)
+    """Reward lost for each nat of KL, in standard deviations of the reward unless normalize_rewards is false."""
+    target: float | None = bounded(None, gt=0)
+    """KL in nats per reply. If set, the coefficient adapts to hold the KL there."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target and not self.coefficient:
+            raise UserError("kl.target adapts kl.coefficient by multiplying it, so the coefficient must be above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class PPOConfig(StageConfig):
     """Proximal policy optimisation against rewards."""
 
     learning_rate: float | None = bounded(None, ge=0)
-    """Peak learning rate. Default: 3e-4 for chat and 1e-3 for raw text, less for wide models; 1e-5 without LoRA."""
+    """Peak learning rate. Default: 1e-3, less for wide models, and 2e-5 without LoRA; kl_per_iteration lowers it."""
+    kl_per_iteration: float | None = bounded(None, ge=0)
+    """Nats that the KL may grow by per iteration; 0 is no limit. Default: 0.3, or 0 if learning_rate is set."""
     warmup: float = bounded(0.0, ge=0, le=1)
     """Fraction of the steps over which the learning rate rises."""
     iterations: int = bounded(100, ge=1)
@@ -234,11 +254,13 @@ class PPOConfig(StageConfig):
     """Replies sampled for each prompt."""
     max_new_tokens: int | None = bounded(None, ge=1)
     """Maximum tokens in a reply. Default: 1.5 times the 95th percentile of SFT's answers, and at least 128."""
-    temperature: float = bounded(1.0, gt=0)
+    temperature: float = bounded(0.7, gt=0)
     """Divides the logits of the sampler, the policy and the reference."""
+    normalize_rewards: bool = True
+    """Divide the reward by its standard deviation among a prompt's replies in the first rollouts."""
     kl: KL = KL()
     unfinished_penalty: float | None = bounded(None, ge=0)
-    """Reward lost by a reply that is cut off at max_new_tokens. Default: 1 for chat prompts and 0 for raw text."""
+    """Reward lost by a reply that is cut off. Default: for chat, what keeps their fraction from rising; else 0."""
     epochs: int = bounded(1, ge=1)
     """Passes over each rollout."""
     minibatches: int = bounded(1, ge=1)
@@ -249,7 +271,7 @@ class PPOConfig(StageConfig):
     """The critic's values are clipped to within this of their old values, in units of reward."""
     gamma: float = bounded(1.0, ge=0, le=1)
     """Discount per token."""
-    gae_lambda: float = bounded(0.95, ge=0, le=1)
+    gae_lambda: float = bounded(1.0, ge=0, le=1)
     """GAE's lambda. 1 uses Monte Carlo returns; less relies more on the critic."""
     sibling_baseline: bool = True
     """Subtract a leave-one-out baseline: the mean advantage in the prompt's other replies."""
@@ -271,6 +293,8 @@ class PPOConfig(StageConfig):
     """Refuse to start if a reward model trained here is no better than chance."""
     eval_size: int = bounded(128, ge=1)
     """Maximum held-out prompts in the final evaluation."""
+    eval_max_new_tokens: int | None = bounded(None, ge=1)
+    """Maximum tokens in the final evaluation. Default: 4 x max_new_tokens for chat, so that every model can finish."""
     save_every: int = bounded(10, ge=1)
     """Iterations between checkpoints."""
 
@@ -279,11 +303,11 @@ class PPOConfig(StageConfig):
         if self.minibatches > (replies := self.prompts_per_iteration * self.samples_per_prompt):
             raise UserError(f"minibatches must be at most the {replies} replies of a rollout, not {self.minibatches}.")
 
-    def learning_rate_for(self, hidden_size: int, chat: bool) -> float:
-        """The default falls with width, because an Adam step moves a wider layer's output further."""
-        if self.lora and self.learning_rate is None:
-            return min(3e-4 if chat else 1e-3, 0.8 / hidden_size)  # at 1e-3, one step can double a chat reply's length
-        return self.peak_learning_rate
+    def with_defaults(self, hidden_size: int) -> Self:
+        """The learning rate falls with width, because an Adam step moves a wider layer's output further."""
+        automatic, rate = self.learning_rate is None, min(1e-3, 0.8 / hidden_size) if self.lora else 2e-5
+        growth = 0.3 * automatic if self.kl_per_iteration is None else self.kl_per_iteration
+        return replace(self, learning_rate=rate if automatic else self.learning_rate, kl_per_iteration=growth)
 
     @property
     def reply_limit(self) -> int:

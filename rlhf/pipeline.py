@@ -130,6 +130,7 @@ def _trainer(recipe: Recipe, stage: str, context: RunContext) -> Trainer:
     arguments: dict[str, Any] = {"output": recipe.output / stage, "eval_data": section.eval_data, "context": context}
     if stage in POLICIES:
         arguments |= {
+            "start": recipe.model,
             "reference": recipe.reference_of(stage),
             "judge": section.judge and _located(recipe, section.judge),
         }

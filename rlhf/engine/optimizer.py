@@ -25,6 +25,7 @@ class ParameterGroup:
         self.named: Mapping[str, nn.Parameter] = model.named_parameters
         self.loss_scale: LossScale | None = model.loss_scale  # in fp16
         self.parameters, self.learning_rate, self.steps = list(self.named.values()), learning_rate, steps
+        self.scale = 1.0  # of the learning rate, which a trainer may set before any step
 
 
 def schedule_factor(step: int, steps: int, config: StageConfig) -> float:
@@ -112,7 +113,7 @@ class Optimizer:
     def learning_rate(self, name: str) -> float:
         """For that group's next step."""
         group = self.groups[name]
-        return group.learning_rate * schedule_factor(self.steps_taken[name], group.steps, self.config)
+        return group.scale * group.learning_rate * schedule_factor(self.steps_taken[name], group.steps, self.config)
 
     def _all_reduce_gradients(self, parameters: list[nn.Parameter]) -> None:
         buckets: list[list[Tensor]] = []

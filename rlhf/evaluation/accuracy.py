@@ -97,6 +97,11 @@ def scored_groups(
     return list(zip(conversation_keys(group.prompt for group in groups), groups, scores, strict=True))
 
 
+def validation_metrics(pairs: Pairs) -> dict[str, float]:
+    correct = pairs.correct(pairs.scores)
+    return {"loss": pairs.log_loss()} | ({"accuracy": float(correct.mean())} if len(correct) else {})
+
+
 def accuracy(pairs: Pairs, longer: bool) -> dict[str, Any]:
     """Accuracy on the pairs that have a winner, beside the rule that the longer (or shorter) reply wins."""
     if not pairs.decided.any():

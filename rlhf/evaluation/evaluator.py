@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from rlhf.console import working
 from rlhf.data.encoding import EncodedPrompt
@@ -23,6 +26,11 @@ class Evaluator:
         self.scorers = [scorer for scorers in metrics.values() for scorer in scorers]
         self.pairwise = next((scorer for scorer in self.scorers if isinstance(scorer, PairwiseScorer)), None)
         self.metrics = {name: scorers for name, scorers in metrics.items() if scorers and self.pairwise not in scorers}
+
+    def descriptions(self) -> dict[str, list[dict[str, Any]]]:
+        """Who judges, for the report."""
+        metrics = self.metrics | ({"judge": [self.pairwise]} if self.pairwise else {})
+        return {name: [scorer.description() for scorer in scorers] for name, scorers in metrics.items()}
 
     def try_out(self, prompt: EncodedPrompt) -> None:
         for scorer in {scorer.key: scorer for scorer in self.scorers}.values():
@@ -54,17 +62,20 @@ class Evaluator:
         scores = [[first.metrics["judge"], second.metrics["judge"]] for first, second in pairs]
         return [Verdict(float(credit(a - b)), {"scores": [a, b]}) for a, b in scores]
 
-    def score_against(self, baseline: Sequence[Episode], episodes: Sequence[Episode]) -> Table:
-        """Score both. From a pairwise judge, "judge" is an episode's share of the win, or NaN for no verdict."""
-        baseline, episodes = self.score([baseline, episodes])
+    def score_against(self, episodes: Sequence[Episode], *baselines: Sequence[Episode]) -> Table:
+        """Score them all. From a pairwise judge, "judge" is an episode's share of the win, or NaN for no verdict.
+
+        A baseline's share is against `episodes`, whose own is against the first baseline.
+        """
+        episodes, *scored = self.score([episodes, *baselines])
         if not self.pairwise:
-            return baseline, episodes
-        verdicts = self.verdicts(list(zip(episodes, baseline, strict=True)))
-        shares = [math.nan if verdict.share is None else verdict.share for verdict in verdicts]
-        return (
-            [with_metrics(episode, judge=1 - share) for episode, share in zip(baseline, shares, strict=True)],
-            [with_metrics(episode, judge=share) for episode, share in zip(episodes, shares, strict=True)],
-        )
+            return [episodes, *scored]
+        verdicts = iter(self.verdicts([pair for baseline in scored for pair in zip(baseline, episodes, strict=True)]))
+        scored = [[with_metrics(e, judge=float(np.float64(next(verdicts).share))) for e in row] for row in scored]
+        return [
+            [with_metrics(e, judge=1 - b.metrics["judge"]) for e, b in zip(episodes, scored[0], strict=True)],
+            *scored,
+        ]
 
     def best_of(self, candidates: Table) -> list[Episode]:
         """Best-of-n (Stiennon et al., 2020): for each prompt, the candidate with the highest reward.

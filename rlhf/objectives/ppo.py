@@ -5,6 +5,7 @@ from torch import Tensor
 
 KL_GAIN = 0.5  # five times Ziegler's, so that the controller acts within a run of tens of iterations
 MAX_LOG_RATIO = 20.0
+FULL_RATE_HEADROOM, MIN_RATE_SCALE = 6, 0.1  # the first is in iterations' worth of KL
 
 
 def policy_loss(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float) -> tuple[Tensor, Tensor]:
@@ -29,3 +30,12 @@ def approximate_kl(log_probs: Tensor, old_log_probs: Tensor) -> Tensor:
 
 def adapt_kl_coefficient(coefficient: float, kl: float, target: float) -> float:
     return coefficient * (1 + KL_GAIN * min(max(kl / target - 1, -0.2), 0.2))
+
+
+def learning_rate_scale(kl: float, updates: int, kl_per_iteration: float) -> float:
+    """The fraction of its learning rate that the next update gets, so that the KL grows at about this speed.
+
+    It is proportional to the KL that is still allowed. It thus warms up, and it slows a policy that has run ahead.
+    """
+    headroom = kl_per_iteration * (updates + 1) - kl
+    return min(max(headroom / (FULL_RATE_HEADROOM * kl_per_iteration), MIN_RATE_SCALE), 1.0)

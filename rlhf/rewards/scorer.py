@@ -30,6 +30,7 @@ class Scorer(ABC):
     """A new one needs a `name`, `score` and `fingerprint`. One that compares two replies is a `PairwiseScorer`."""
 
     name: str
+    kind = "function"  # as the report describes it
     weight: float = 1.0
     key: str  # equal for two scorers that differ only in name or weight; `open_scorer` sets it
     models: Sequence[RewardModel] = ()
@@ -80,6 +81,14 @@ class Scorer(ABC):
     def title(self) -> str:
         """Its name as a judge."""
         return short_names(self.model_names)[0] if len(self.model_names) == 1 else self.name
+
+    def description(self) -> dict[str, Any]:
+        """With, for a reward model that was trained here, its number of training rows and its held-out accuracy."""
+        metadata = self.models[0].metadata if self.models else {}
+        trained = (
+            {"trained_on": metadata.get("training_rows"), **metadata["held_out"]} if "held_out" in metadata else {}
+        )
+        return {"name": self.title, "kind": self.kind, "weight": self.weight} | trained
 
     @property
     def origins(self) -> list[str]:

@@ -27,9 +27,9 @@ class Checkpoint(NamedTuple):
     weights_and_adam: dict[str, np.ndarray]  # each trained weight and its moments, step counts, any loss scale
     state: dict[str, Any]  # the trainer's: for PPO, the KL coefficient and each reward's first mean
     cache: dict[str, np.ndarray]  # DPO's reference log-probabilities
-    guard_state: dict[str, Any]  # its first and best evaluations, and any symptoms
-    guard_weights: dict[str, np.ndarray]  # the best healthy policy's
-    pending_metrics: dict[str, float]  # the last step's metrics, if the guard has not seen them yet
+    selector_state: dict[str, Any]  # the best evaluation so far; for a guard, also its first and any symptoms
+    best_weights: dict[str, np.ndarray]  # the trained weights at that evaluation
+    pending_metrics: dict[str, float]  # the last step's metrics, if its evaluation is still due
     log_sizes: dict[str, int]  # in bytes, to which the logs are truncated on resuming
 
 
@@ -42,11 +42,11 @@ class Checkpoints:
         return [path for path in (self.newest, self.previous) if path.exists()]
 
     def save(self, checkpoint: Checkpoint) -> None:
-        step, steps, tensors, state, cache, guard_state, guard_weights, pending_metrics, log_sizes = checkpoint
-        tensors = tensors | {GUARD_PREFIX + key: tensor for key, tensor in guard_weights.items()}
+        step, steps, tensors, state, cache, selector_state, best_weights, pending_metrics, log_sizes = checkpoint
+        tensors = tensors | {GUARD_PREFIX + key: tensor for key, tensor in best_weights.items()}
         tensors |= {CACHE_PREFIX + key: tensor for key, tensor in cache.items()}
         progress = {"format": CHECKPOINT_FORMAT, "step": step, "steps": steps, "state": state, "logs": log_sizes}
-        text = json.dumps(progress | {"watcher": guard_state, "unwatched": pending_metrics})
+        text = json.dumps(progress | {"watcher": selector_state, "unwatched": pending_metrics})
         for leftover in self.newest.parent.glob(".tmp*"):  # safetensors' own, from a save that was killed
             leftover.unlink()
         with replacing(self.newest) as temporary:
@@ -80,8 +80,8 @@ def read_checkpoint(path: Path, parameter_names: list[str]) -> Checkpoint:
         steps=progress["steps"],
         state=progress["state"],
         cache=take(CACHE_PREFIX),
-        guard_state=progress["watcher"],
-        guard_weights=take(GUARD_PREFIX),
+        selector_state=progress["watcher"],
+        best_weights=take(GUARD_PREFIX),
         weights_and_adam=tensors,
         pending_metrics=progress.get("unwatched", {}),
         log_sizes=progress["logs"],

@@ -13,6 +13,7 @@ HARMLESS = (
     "activation_checkpointing",
     "require_useful_reward",
     "trackers",
+    "eval_max_new_tokens",
     "cuda_graphs",
     "template_date",  # it is among the inputs if a template prints it
 )

@@ -1,17 +1,53 @@
 """The versions of the stored formats, and how older ones are read."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-SETTINGS_FORMAT, CHECKPOINT_FORMAT, METHODS_FORMAT = 3, 2, 1
+SETTINGS_FORMAT, CHECKPOINT_FORMAT, METHODS_FORMAT = 4, 2, 1
+
+# Settings that a stage before format 4 did not store, with the values that it in effect had.
+ADDED: dict[str, dict[str, Any]] = {
+    "sft": {"eval_every": 0},
+    "reward": {"eval_every": 0, "synthetic_negatives": 0},
+    "dpo": {"eval_every": 0, "length_normalized": False, "guard": None, "eval_max_new_tokens": None},
+    "ppo": {"normalize_rewards": False, "kl_per_iteration": 0, "eval_max_new_tokens": None},
+}
+# Defaults that were different before format 4.
+CHANGED: dict[str, dict[str, Any]] = {
+    "dpo": {"temperature": 1.0},
+    "ppo": {"temperature": 1.0, "gae_lambda": 0.95, "kl.coefficient": 0.05, "guard.max_unfinished": 0.4},
+}
 
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Give a format 2 stage the settings that were added later, with the values that it in effect had."""
-    if settings.get("format") == 2 and (config := settings.get("config")):
-        settings["config"] = {"chat_template_kwargs": None, "template_date": None} | config
+    if settings.get("format") in (2, 3) and (config := settings.get("config")):
+        added = {"chat_template_kwargs": None, "template_date": None} | ADDED.get(str(settings.get("stage")), {})
+        settings["config"] = added | config
         if config.get("lora"):
             config["lora"].setdefault("experts", False)
     return settings
+
+
+def with_stored_defaults[C](config: C, stored: Mapping[str, Any]) -> C:
+    """Where `config` leaves a setting at today's default, a stage from before format 4 keeps the one that it had."""
+    if stored.get("format") not in (2, 3):
+        return config
+    old = (
+        ADDED[stored["stage"]] | CHANGED.get(stored["stage"], {}) | {"learning_rate": stored["config"]["learning_rate"]}
+    )
+    return _with_defaults(config, type(config)(), stored["config"], old)
+
+
+def _with_defaults(config: Any, defaults: Any, stored: Mapping[str, Any], old: Mapping[str, Any]) -> Any:
+    for key, value in old.items():
+        name, _, inner = key.partition(".")
+        given, default = getattr(config, name), getattr(defaults, name)
+        if inner and given and stored[name]:
+            config = replace(config, **{name: _with_defaults(given, default, stored[name], {inner: value})})
+        elif not inner and given == default and stored[name] == value:
+            config = replace(config, **{name: value})
+    return config
 
 
 def name_tensors[T](tensors: dict[str, T], parameter_names: list[str], guard_prefix: str) -> dict[str, T]:

@@ -33,6 +33,7 @@ from rlhf.models.tokenizers import encoder_for
 from rlhf.rewards.sources import ScorerLike, model_names, open_judge, open_scorer
 from rlhf.runs.fingerprint import why_not_extended
 from rlhf.runs.folder import StageFolder
+from rlhf.runs.migrations import with_stored_defaults
 from rlhf.runs.results import RESULTS
 from rlhf.runs.results.base import Result
 from rlhf.runs.writer import StageWriter
@@ -81,6 +82,8 @@ class Trainer[C: StageConfig, R: Result](ABC):
         self.dist, self.context = DistributedContext(self.config.precision), context or RunContext()
         self.stage = StageWriter(self.name, Path(output or f"runs/{self.name}").expanduser(), self.dist.on_main_process)
         self.stored = self.context.stored or self.dist.on_main_process(self.stage.settings_if_begun)
+        if self.stored.get("stage") == self.name:
+            self.config = with_stored_defaults(self.config, self.stored)
         self.commits: dict[str, str] = {}
         self.model = self.pin(resolve_or_save(model, tokenizer, self.stage.inputs))
         self.stand_in = self.pin(self.context.pending.get(self.model, self.model))  # of the same shape and tokenizer

@@ -1,7 +1,7 @@
 """The critics, which estimate the reward that is still to come at each of an episode's tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from rlhf.errors import UserError
 from rlhf.rewards.scorer import Scorer
 from rlhf.rewards.sources.model import ModelScorer
 from rlhf.rollout.episode import Episode
+from rlhf.rollout.shaping import Shaping
 
 HEAD_WIDTH, HEAD_LEARNING_RATE = 256, 1e-3
 
@@ -35,18 +36,18 @@ class Critic(ABC):
     hidden_states_from: ModelScorer | Policy | None = None  # which the rollout must keep for it
 
     @abstractmethod
-    def values(self, episodes: Sequence[Episode], first_means: Mapping[str, float]) -> Tensor:
+    def values(self, episodes: Sequence[Episode], shaping: Shaping) -> Tensor:
         """[N], at the policy's tokens, in the units of the shaped reward."""
 
     @abstractmethod
     def run_micro_batches(self, work: Work, examples: Examples) -> MicroBatchResults:
         """As `Network.run_micro_batches`."""
 
-    def in_reward_units(self, outputs: Tensor, first_means: Mapping[str, float]) -> Tensor:
-        """A head's outputs [N, 1], calibrated, centred and weighted as the reward model's own are."""
+    def in_reward_units(self, outputs: Tensor, shaping: Shaping) -> Tensor:
+        """A head's outputs [N, 1], calibrated, centred, weighted and scaled as the reward model's own are."""
         if not (scorer := self.reward_model):
             return outputs[:, 0]
-        return scorer.weight * (scorer.model.scores_from(outputs) - first_means[scorer.key])
+        return scorer.weight * (scorer.model.scores_from(outputs) - shaping.first_means[scorer.key]) / shaping.scale
 
 
 class SeparateCritic(Critic):
@@ -62,8 +63,8 @@ class SeparateCritic(Critic):
         self.learning_rate, self.loss_scale = config.peak_learning_rate, self.classifier.loss_scale
         self.named_parameters = self.classifier.named_parameters
 
-    def values(self, episodes: Sequence[Episode], first_means: Mapping[str, float]) -> Tensor:
-        return self.in_reward_units(self.classifier.outputs([episode.sequence for episode in episodes]), first_means)
+    def values(self, episodes: Sequence[Episode], shaping: Shaping) -> Tensor:
+        return self.in_reward_units(self.classifier.outputs([episode.sequence for episode in episodes]), shaping)
 
     def run_micro_batches(self, work: Work, examples: Examples) -> MicroBatchResults:
         return self.classifier.run_micro_batches(work, examples)
@@ -83,10 +84,10 @@ class HeadCritic(Critic):
         self.head.to(reference.dist.device)
         self.learning_rate, self.named_parameters = HEAD_LEARNING_RATE, dict(self.head.named_parameters())
 
-    def values(self, episodes: Sequence[Episode], first_means: Mapping[str, float]) -> Tensor:
+    def values(self, episodes: Sequence[Episode], shaping: Shaping) -> Tensor:
         states = torch.cat([e.hidden_states for e in episodes if e.hidden_states is not None]).float()
         values = self.head(states)[:, 0]
-        return values + self.in_reward_units(self.score_head(states), first_means) if self.score_head else values
+        return values + self.in_reward_units(self.score_head(states), shaping) if self.score_head else values
 
     def run_micro_batches(self, work: Work, examples: Examples) -> MicroBatchResults:
         batches = [list(range(len(examples)))] if examples else []

@@ -1,22 +1,19 @@
 """The guard against reward hacking: evaluate the policy as it trains, keep the best healthy one, stop a collapse."""
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from rlhf.config import Guard, PPOConfig, out_of_patience
+from rlhf.config import Guard, out_of_patience
 from rlhf.console import say
 from rlhf.data.splits import Splits
-from rlhf.engine.sharding import gather_to_cpu, is_sharded, shard_like
 from rlhf.evaluation.health import significant_change, symptoms, with_disagreement
 from rlhf.evaluation.metrics import columns_of, means_of
 from rlhf.rollout.episode import Episode
-from rlhf.runs.writer import StageWriter
+from rlhf.trainers.selection import CheckpointSelector
 
 KL_STRIDE = 0.1  # nats per token: a policy that has moved this far is evaluated at once, since a collapse can be quick
 EARLY_CHECKS = (1, 2, 4)  # of the policy's iterations, because Adam's first steps are its largest
@@ -30,18 +27,17 @@ def guard_prompts[T](splits: Splits[T], limits: Guard) -> list[T]:
     return [pool[n % len(pool)] for n in range(limits.replies)]
 
 
-@dataclass
-class RewardHackingGuard:
-    """`state` and `best_weights` are all that it remembers, and go into the stage's checkpoints."""
+@dataclass(kw_only=True)
+class RewardHackingGuard(CheckpointSelector):
+    """Keeps the healthy checkpoint with the highest reward."""
 
     limits: Guard
-    config: PPOConfig
-    stage: StageWriter
-    parameters: Mapping[str, nn.Parameter]  # the policy's trained weights
     evaluate: Callable[[], list[Episode]]  # the same prompts and seeds at every call, and the same result on every rank
-    unfinished_penalty: float
-    state: dict[str, Any] = field(default_factory=dict)
-    best_weights: dict[str, Tensor] = field(default_factory=dict)
+    kl_target: float | None = None
+    idle_steps: int = 0  # at the start, in which the policy does not train
+    unfinished_penalty: float = 0.0  # a fixed one, if the user set it
+    penalty_in_deviations: bool = False  # of the reward; otherwise in its own units
+    unit = "iteration"
 
     @property
     def stopped(self) -> bool:
@@ -49,75 +45,96 @@ class RewardHackingGuard:
         return bool(state) and out_of_patience(state["checked"], state["ill_since"], self.limits.patience)
 
     def after_step(self, step: int, metrics: dict[str, float]) -> None:
-        """Also call it before the first step, with 0 and no metrics."""
-        kl_per_token = metrics["kl"] / metrics["length"] if metrics else 0.0
+        kl_per_token = metrics.get("kl", 0.0) / metrics.get("length", 1.0)
         if step == 0 or (self.state and metrics and self._is_due(step, kl_per_token)):
             self._check(step, kl_per_token)
 
     def _is_due(self, step: int, kl_per_token: float) -> bool:
-        state, limits = self.state, self.limits
-        if step == self.config.iterations:
+        if step == self.steps or step <= self.idle_steps:
+            return step == self.steps
+        if self.state["ill_since"] is not None:
+            return step - self.state["checked"] >= min(self.limits.every, self.limits.patience)
+        return self._is_due_while_healthy(step, kl_per_token)
+
+    def _is_due_while_healthy(self, step: int, kl_per_token: float) -> bool:
+        if step - self.idle_steps in EARLY_CHECKS or kl_per_token >= self.state["moved"] + KL_STRIDE:
             return True
-        if step <= self.config.critic_only_iterations:
-            return False
-        if state["ill_since"] is not None:
-            return step - state["checked"] >= min(limits.every, limits.patience)
-        if step - self.config.critic_only_iterations in EARLY_CHECKS or kl_per_token >= state["moved"] + KL_STRIDE:
-            return True
-        return step == limits.every or step - state["checked"] >= limits.every
+        return step == self.limits.every or step - self.state["checked"] >= self.limits.every
 
     def _check(self, step: int, kl_per_token: float) -> None:
         began, state, now = time.perf_counter(), self.state, columns_of(self.evaluate())
-        now["earned"] = (now["reward"] - self.unfinished_penalty * (1 - np.array(now["finished"]))).tolist()
-        now = with_disagreement(now, state.get("start", now))
-        means = means_of(now)
+        now = with_disagreement(now | self._merit(now), state.get("start", now))
+        means, when = means_of(now), f"{self.stage.name}: at {self.unit} {step}"
         if not state:
             state |= {"start": now, "peak": now, "best": None, "gained": False, "ill_since": None}
-            self._keep(step)
-        found = symptoms(now, state["start"], state["peak"], self.limits, self.config.kl.target)
+            self.keep(step)
+        found = symptoms(now, state["start"], state["peak"], self.limits, self.kl_target)
         if found and state["ill_since"] is None:
-            say(f"ppo: at iteration {step}, {'; '.join(found.values())}.", "yellow")
+            say(f"{when}, {'; '.join(found.values())}.", "yellow")
             state |= {"ill_since": step, "first_symptoms": found}
         if not found:
             if state["ill_since"] is not None:
-                say(f"ppo: at iteration {step}, the policy is healthy again.")
+                say(f"{when}, the policy is healthy again.")
             state["ill_since"] = None
-            self._keep_if_best(step, now, means)
+            if step:
+                self._keep_if_best(step, now, means)
         state |= {"checked": step, "symptoms": found, "moved": max(kl_per_token, means["kl"] / means["length"])}
-        row = {"step": step, "seconds": time.perf_counter() - began, **means, "kept": state["kept"] == step}
+        row = {
+            "step": step,
+            "seconds": time.perf_counter() - began,
+            **self._logged(means),
+            "kept": state["kept"] == step,
+        }
         self.stage.log_metrics("checks", row | {"symptoms": list(found.values())})
 
+    def _merit(self, now: dict[str, list[float]]) -> dict[str, list[float]]:
+        """What checkpoints are ranked by: "earned" is the reward, minus any fixed penalty for being cut off."""
+        unit = np.std(self.state.get("start", now)["reward"]) or 1.0 if self.penalty_in_deviations else 1.0
+        return {"earned": (now["reward"] - self.unfinished_penalty * unit * (1 - np.array(now["finished"]))).tolist()}
+
+    def _logged(self, means: dict[str, float]) -> dict[str, float]:
+        return means
+
     def _keep_if_best(self, step: int, now: dict[str, list[float]], means: dict[str, float]) -> None:
-        """Keep a healthy policy with the highest penalised reward so far, unless it is clearly worse than the start."""
+        """Keep a healthy policy that earns the most so far, unless it is clearly worse than the start."""
         state = self.state
         if "judge" in now and means["judge"] > np.nanmean(state["peak"]["judge"]):
             state["peak"] = now
         change = significant_change(now, state["start"], "earned", 0.95)
-        if now is not state["start"] and change >= 0 and (state["best"] is None or means["earned"] >= state["best"]):
+        if change >= 0 and (state["best"] is None or means["earned"] >= state["best"]):
             state |= {"best": means["earned"], "gained": change > 0}
-            self._keep(step)
+            self.keep(step)
 
-    def _keep(self, step: int) -> None:
-        self.state["kept"] = step
-        self.best_weights = {name: gather_to_cpu(parameter).clone() for name, parameter in self.parameters.items()}
-
-    def restore(self, state: dict[str, Any], weights: dict[str, Tensor]) -> None:
-        """With sharding, only the main process holds the weights, as after `gather_to_cpu`."""
-        holds = not any(map(is_sharded, self.parameters.values())) or torch.distributed.get_rank() == 0
-        self.state, self.best_weights = state, {name: t if holds else t.new_empty(0) for name, t in weights.items()}
-
-    @torch.no_grad()
     def finish(self) -> dict[str, Any]:
-        """Load the best weights into the policy, and return a summary."""
-        for name, parameter in self.parameters.items():
-            parameter.copy_(shard_like(self.best_weights[name], parameter))
         state = self.state
-        return {
+        return super().finish() | {
             "iterations": state["checked"],
-            "planned": self.config.iterations,
-            "stopped": self.stopped and state["checked"] < self.config.iterations,
+            "stopped": self.stopped and state["checked"] < self.steps,
             "ill_since": state["ill_since"],
             "symptoms": state["symptoms"] and state["first_symptoms"] | state["symptoms"],
-            "kept": state["kept"],
             "gained": state["gained"],
         }
+
+
+@dataclass(kw_only=True)
+class DPOGuard(RewardHackingGuard):
+    """DPO has no reward, so this keeps the healthy checkpoint with the lowest validation loss, or else the latest."""
+
+    every: int
+    validate: Callable[[], dict[str, float]]
+    unit = "step"
+
+    def _is_due_while_healthy(self, step: int, kl_per_token: float) -> bool:
+        return step % self.every == 0
+
+    def _merit(self, now: dict[str, list[float]]) -> dict[str, list[float]]:
+        self.validation = self.validate()
+        return {}
+
+    def _logged(self, means: dict[str, float]) -> dict[str, float]:
+        return means | self.validation
+
+    def _keep_if_best(self, step: int, now: dict[str, list[float]], means: dict[str, float]) -> None:
+        if self.state["best"] is None or self.validation.get("loss", 0) <= self.state["best"]:
+            self.state |= {"best": self.validation.get("loss"), "gained": True}
+            self.keep(step)

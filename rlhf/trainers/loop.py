@@ -20,9 +20,9 @@ from rlhf.engine.optimizer import Optimizer
 from rlhf.errors import UserError
 from rlhf.runs.checkpoints import Checkpoint, read_checkpoint
 from rlhf.runs.writer import StageWriter
-from rlhf.trainers.guard import RewardHackingGuard
+from rlhf.trainers.selection import CheckpointSelector
 
-GUARD_STREAM = 1  # keeps the guard's random numbers apart from the step's
+EVALUATION_STREAM = 1  # keeps an evaluation's random numbers apart from the step's
 RESUMES = "{}: saved at step {}. The same command resumes from there."
 
 
@@ -45,29 +45,29 @@ class TrainingLoop:
     steps: int
     state: dict[str, Any]
     cache: dict[str, Tensor] = field(default_factory=dict)
-    guard: RewardHackingGuard | None = None
+    selector: CheckpointSelector | None = None
 
     def run(self, take_step: Callable[[int], dict[str, float]], shown: Sequence[str]) -> None:
         """Take the steps that are left. The progress bar shows the metrics named in `shown`."""
-        dist, guard, name = self.optimizer.dist, self.guard, self.stage.name
+        dist, selector, name = self.optimizer.dist, self.selector, self.stage.name
         first, pending_metrics = self._resume()
         with progress(name, self.steps - first) as advance, _postponed_signals() as received_signal:
-            self._reseed(first, GUARD_STREAM)
-            if guard:
-                guard.after_step(first, pending_metrics)
+            self._reseed(first, EVALUATION_STREAM)
+            if selector:
+                selector.after_step(first, pending_metrics)
             for step in range(first + 1, self.steps + 1):
-                if guard and guard.stopped:
+                if selector and selector.stopped:
                     break
                 start = time.perf_counter()
                 self._reseed(step)
                 with self._saving_on_error(step - 1, first, {}):
                     metrics = take_step(step - 1)
                 self.stage.log_metrics("metrics", {"step": step, "seconds": time.perf_counter() - start, **metrics})
-                if guard:
-                    self._reseed(step, GUARD_STREAM)
+                if selector:
+                    self._reseed(step, EVALUATION_STREAM)
                     with self._saving_on_error(step, first, metrics):
-                        guard.after_step(step, metrics)
-                ending = dist.all_reduce_max(received_signal()) or step == self.steps or (guard and guard.stopped)
+                        selector.after_step(step, metrics)
+                ending = dist.all_reduce_max(received_signal()) or step == self.steps or (selector and selector.stopped)
                 if ending or step % self.optimizer.config.save_every == 0:
                     self._save(step, self.state, {})
                     if number := dist.all_reduce_max(received_signal()):
@@ -101,15 +101,15 @@ class TrainingLoop:
             weights_and_adam=_arrays(self.optimizer.state()),
             state=state,
             cache=_arrays(self.cache),
-            guard_state=self.guard.state if self.guard else {},
-            guard_weights=_arrays(self.guard.best_weights if self.guard else {}),
+            selector_state=self.selector.state if self.selector else {},
+            best_weights=_arrays(self.selector.best_weights if self.selector else {}),
             pending_metrics=pending_metrics,
             log_sizes={},  # the writer measures them
         )
         self.stage.save_checkpoint(checkpoint)
 
     def _resume(self) -> tuple[int, dict[str, float]]:
-        """The steps that are done, and the last one's metrics if the guard has not seen them."""
+        """The steps that are done, and the last one's metrics if the selector has not seen them."""
         stage, optimizer = self.stage, self.optimizer
         if not (path := optimizer.dist.on_main_process(stage.checkpoints.find)):
             stage.truncate_logs({})
@@ -119,8 +119,8 @@ class TrainingLoop:
         self.state.update(checkpoint.state)
         for key, tensor in self.cache.items():
             tensor.copy_(torch.from_numpy(checkpoint.cache[key]))
-        if self.guard:
-            self.guard.restore(checkpoint.guard_state, _tensors(checkpoint.guard_weights))
+        if self.selector:
+            self.selector.restore(checkpoint.selector_state, _tensors(checkpoint.best_weights))
         stage.truncate_logs(checkpoint.log_sizes)
         say(f"{stage.name}: resuming from step {checkpoint.step}.")
         if checkpoint.steps != self.steps:

@@ -18,11 +18,11 @@ from rlhf.data.splits import prefix_keys
 from rlhf.engine.optimizer import Optimizer, ParameterGroup
 from rlhf.errors import UserError
 from rlhf.evaluation.evaluator import Evaluator
-from rlhf.evaluation.held_out import HeldOutEvaluation, verdict_metrics
+from rlhf.evaluation.held_out import HeldOutEvaluation
 from rlhf.jsonvalues import digest
 from rlhf.models.saving import Model
 from rlhf.objectives.advantages import estimator_for
-from rlhf.objectives.ppo import adapt_kl_coefficient
+from rlhf.objectives.ppo import adapt_kl_coefficient, learning_rate_scale
 from rlhf.rewards.checks import cautions, check_rewards
 from rlhf.rewards.scorer import Scorer, columns_for, fingerprints, origins_of, versions
 from rlhf.rewards.sources import ScorerLike, model_names, open_rewards
@@ -30,14 +30,14 @@ from rlhf.rewards.sources.function import PROGRESS
 from rlhf.rollout.collect import Rollout, collect_rollout
 from rlhf.rollout.sampler import SamplingParams
 from rlhf.rollout.samplers import best_sampler
-from rlhf.rollout.shaping import shape_rewards
+from rlhf.rollout.shaping import shape_rewards, shaping_for
 from rlhf.runs.results.policy import PPOResult
 from rlhf.trainers.base import RunContext, Trainer
 from rlhf.trainers.critic import CRITICS, reward_model_for_critic
 from rlhf.trainers.datasets import Prompts
 from rlhf.trainers.guard import RewardHackingGuard, guard_prompts
 from rlhf.trainers.loop import TrainingLoop, shuffled
-from rlhf.trainers.policy_setup import PolicySetup, with_learning_rate, with_max_new_tokens
+from rlhf.trainers.policy_setup import PolicySetup, with_defaults, with_max_new_tokens
 from rlhf.trainers.ppo_update import PPOModels, PPOUpdate
 from rlhf.trainers.pretraining import PretrainingMix
 
@@ -55,6 +55,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
     Args:
         rewards: Reward models, classifiers and functions(prompts, replies), each alone or as (reward, weight).
         reference: What the KL is measured from. Default: `model`.
+        start: The untouched model, which the verdict also compares with. Default: the base under `model`'s adapter.
         judge: A scorer that is never trained against, for the guard and the verdict.
         pretrain_data: Plain text or demonstrations that each step also trains on, to limit forgetting.
     """
@@ -69,6 +70,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         *,
         rewards: Sequence[ScorerLike],
         reference: Model | None = None,
+        start: Model | None = None,
         judge: ScorerLike | None = None,
         pretrain_data: Data | None = None,
         output: str | os.PathLike | None = None,
@@ -85,13 +87,13 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         self.estimator = estimator_for(self.config)
         data = list(data) if isinstance(data, Iterator) else data  # a judge may look at its columns first
         self.given_rewards = [self.context.open(reward, self.config) for reward in given]
-        self.setup = PolicySetup(self, reference, judge, tokenizer, data)
+        self.setup = PolicySetup(self, reference, start, judge, tokenizer, data)
         self.ancestors += [self.setup.reference, *(name for each in self.given_rewards for name in model_names(each))]
         self.config = with_max_new_tokens(self)
         columns = columns_for(s for s in (*self.given_rewards, self.setup.given_judge) if isinstance(s, Scorer))
         prompts = Prompts(self.encoder, self.config, columns, max_new_tokens=self.config.reply_limit)
         self.prepare(prompts, data, eval_data)
-        self.config = with_learning_rate(self)
+        self.config = with_defaults(self)
         eval_keys = {*self.context.eval_keys, *self.data.eval_keys}
         self.mix = None
         if pretrain_data is not None:
@@ -117,16 +119,18 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         if rollout.iteration != state["iteration"]:
             raise UserError("this rollout is from an earlier policy; call rollout() again after each update().")
         metrics = rollout.metrics() | {"kl_coefficient": kl_coefficient}
-        state["centres"] = state["centres"] or {each.name: metrics[f"reward/{each.name}"] for each in self.rewards}
-        first_means = {each.key: state["centres"][each.name] for each in self.rewards}
-        penalty = self.unfinished_penalty
-        episodes = [
-            shape_rewards(each, self.rewards, first_means, penalty, kl_coefficient) for each in rollout.episodes
-        ]
+        shaping = shaping_for(rollout, metrics, state, config, self.chat)
+        episodes = [shape_rewards(episode, shaping) for episode in rollout.episodes]
+        metrics |= {"reward_scale": shaping.scale, "unfinished_penalty": shaping.unfinished_penalty}
 
-        train_policy = rollout.iteration >= config.critic_only_iterations
+        updates = rollout.iteration - config.critic_only_iterations  # that the policy has had
+        train_policy, kl_so_far = updates >= 0, metrics["kl"] - state.setdefault("first_kl", metrics["kl"])
+        if config.kl_per_iteration:
+            self.models.optimizer.groups["policy"].scale = learning_rate_scale(
+                kl_so_far, updates, config.kl_per_iteration
+            )
         mix = self.mix if train_policy and config.pretrain_weight else None
-        update = PPOUpdate(self.models, replace(rollout, episodes=episodes), first_means, config)
+        update = PPOUpdate(self.models, replace(rollout, episodes=episodes), shaping, config)
         metrics |= update.run(self.estimator, train_policy, mix)
 
         if config.kl.target and train_policy:
@@ -150,20 +154,28 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         params = SamplingParams(config.reply_limit, config.temperature)
         evaluation = HeldOutEvaluation(models.sampler, models.reference, evaluator, config.seed, params)
         guard = self._guard(config.guard, evaluation) if config.guard else None
-        loop = TrainingLoop(self.stage, models.optimizer, config.iterations, self.state, guard=guard)
+        loop = TrainingLoop(self.stage, models.optimizer, config.iterations, self.state, selector=guard)
         loop.run(self._iterate, shown=("reward", "kl", "length"))
         guarded, remarks = guard and guard.finish(), cautions(self.rewards, self.setup.judge)
         self.save_model(models.policy, **self._metadata())
         if guard and self.splits.validation and not self.splits.test:
             remarks.append(REUSED_PROMPTS)
-        metrics = verdict_metrics(*evaluation.for_verdict(self.splits.held_out[: config.eval_size], self.stage))
+        _, metrics = self.setup.verdict(evaluation, self.splits.held_out[: config.eval_size], self.policy_config)
         metrics |= self.mix.perplexities(models.reference, models.policy) if self.mix else {}
         return metrics | {"guard": guarded, "cautions": remarks}
 
     def _guard(self, limits: Guard, evaluation: HeldOutEvaluation) -> RewardHackingGuard:
-        evaluate = partial(evaluation.for_guard, guard_prompts(self.splits, limits))
-        weights = self.models.policy.named_parameters
-        return RewardHackingGuard(limits, self.config, self.stage, weights, evaluate, self.unfinished_penalty)
+        return RewardHackingGuard(
+            stage=self.stage,
+            parameters=self.models.policy.named_parameters,
+            steps=self.config.iterations,
+            limits=limits,
+            evaluate=partial(evaluation.for_guard, guard_prompts(self.splits, limits)),
+            kl_target=self.config.kl.target,
+            idle_steps=self.config.critic_only_iterations,
+            unfinished_penalty=self.config.unfinished_penalty or 0.0,
+            penalty_in_deviations=self.config.normalize_rewards,
+        )
 
     def _iterate(self, step: int) -> dict[str, float]:
         metrics = self.update(rollout := self.rollout())
@@ -199,10 +211,6 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         # Checkpoints store each reward's mean in the first rollout as "centres".
         self.state: dict[str, Any] = {"iteration": 0, "kl_coefficient": self.config.kl.coefficient, "centres": {}}
         vars(self).pop("models", None)
-
-    @property
-    def unfinished_penalty(self) -> float:
-        return float(self.chat) if self.config.unfinished_penalty is None else self.config.unfinished_penalty
 
     @cached_property
     def rewards(self) -> list[Scorer]:

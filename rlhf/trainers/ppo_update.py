@@ -1,6 +1,6 @@
 """PPO's update from one rollout: values, advantages, and clipped steps for the critic and the policy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -16,6 +16,7 @@ from rlhf.objectives.advantages import EpisodeBatch, Estimator, generalised_adva
 from rlhf.objectives.ppo import approximate_kl, policy_loss, value_loss
 from rlhf.rollout.collect import Rollout
 from rlhf.rollout.sampler import Sampler
+from rlhf.rollout.shaping import Shaping
 from rlhf.trainers.critic import Critic
 from rlhf.trainers.datasets import Example
 from rlhf.trainers.pretraining import PretrainingMix
@@ -38,16 +39,14 @@ class PPOModels:
 class PPOUpdate:
     """The rollout's rewards must be shaped. Throughout, `rows` are indices of its episodes."""
 
-    def __init__(
-        self, models: PPOModels, rollout: Rollout, first_means: Mapping[str, float], config: PPOConfig
-    ) -> None:
+    def __init__(self, models: PPOModels, rollout: Rollout, shaping: Shaping, config: PPOConfig) -> None:
         self.policy, self.critic, self.optimizer, self.dist = (
             models.policy,
             models.critic,
             models.optimizer,
             rollout.dist,
         )
-        self.rollout, self.episodes, self.first_means, self.config = rollout, rollout.episodes, first_means, config
+        self.rollout, self.episodes, self.shaping, self.config = rollout, rollout.episodes, shaping, config
         rewards = rollout.padded([episode.rewards for episode in self.episodes])
         self.completion_mask = rollout.padded([np.ones(len(episode.rewards), bool) for episode in self.episodes])
         self.old_values, self.old_log_probs = torch.zeros_like(rewards), torch.zeros_like(rewards)
@@ -158,7 +157,7 @@ class PPOUpdate:
         return self.policy.log_probs([self.episodes[row].sequence for row in rows], self.config.temperature)
 
     def _values(self, critic: Critic, rows: list[int]) -> Tensor:
-        return critic.values([self.episodes[row] for row in rows], self.first_means)
+        return critic.values([self.episodes[row] for row in rows], self.shaping)
 
     def _flat(self, padded: Tensor, rows: list[int]) -> Tensor:
         return padded[rows][self.completion_mask[rows]]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from rlhf.models.saving import Model
 from rlhf.runs.results.base import SFTResult
 from rlhf.trainers.base import RunContext, Trainer
 from rlhf.trainers.datasets import Demonstrations, Example
-from rlhf.trainers.supervised import Objective, fit, sequences_of
+from rlhf.trainers.supervised import Objective, fit, lowest_loss, sequences_of
 
 
 class SFTTrainer(Trainer[SFTConfig, SFTResult]):
@@ -43,10 +44,12 @@ class SFTTrainer(Trainer[SFTConfig, SFTResult]):
         held_out = self.splits.held_out[: self.config.eval_size]
         before = held_out_loss(policy, held_out)
         objective = Objective[Example](lambda examples, _: summed_loss(policy, examples)[None], loss_tokens)
-        fit(policy, self.splits.train, objective, self.config, self.stage)
+        selector = lowest_loss(policy, self.splits, self.config, self.stage, partial(held_out_loss, policy))
+        checkpoint = fit(policy, self.splits.train, objective, self.config, self.stage, selector)
         self.save_model(policy, reply_limit=self.data.reply_limit)
         after = held_out_loss(policy, held_out)
-        return {"rows": len(held_out), **after, **{f"{name}_before": value for name, value in before.items()}}
+        before = {f"{name}_before": value for name, value in before.items()}
+        return {"rows": len(held_out), **after, **before, "checkpoint": checkpoint}
 
 
 def summed_loss(policy: Policy, examples: Sequence[Example]) -> Tensor:

@@ -3,18 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf.config import SupervisedConfig
 from rlhf.data.encoding import TokenSequence
+from rlhf.data.splits import Splits
 from rlhf.engine.network import Network
 from rlhf.engine.optimizer import Optimizer, ParameterGroup
+from rlhf.rewards.negatives import WithNegatives
 from rlhf.rewards.preference_groups import PreferenceGroup
 from rlhf.runs.writer import StageWriter
 from rlhf.trainers.datasets import Example
 from rlhf.trainers.loop import TrainingLoop, shuffled
+from rlhf.trainers.selection import VALIDATION_ROWS, CheckpointSelector, LowestValidationLoss
 
 type HasSequences = Example | PreferenceGroup
 
@@ -31,10 +35,15 @@ class Objective[Item: HasSequences]:
 
 
 def fit[Item: HasSequences](
-    network: Network, items: Sequence[Item], objective: Objective[Item], config: SupervisedConfig, stage: StageWriter
-) -> None:
-    dist, total_rows = network.dist, math.ceil(config.epochs * len(items))
-    steps = math.ceil(total_rows / config.batch_size)
+    network: Network,
+    items: Sequence[Item] | WithNegatives,
+    objective: Objective[Item],
+    config: SupervisedConfig,
+    stage: StageWriter,
+    selector: CheckpointSelector | None,
+) -> dict[str, Any] | None:
+    """Train, and leave the selector's best checkpoint in the network. Return its summary."""
+    dist, total_rows, steps = network.dist, math.ceil(config.epochs * len(items)), config.steps_for(len(items))
     group = ParameterGroup(network, config.peak_learning_rate, steps)
     optimizer = Optimizer(dist, config, {"model": group})
     state: dict[str, int] = {}
@@ -43,7 +52,7 @@ def fit[Item: HasSequences](
         # Rows that a short last step left out go into an extension's first step.
         start, end = state.get("rows", step * config.batch_size), min((step + 1) * config.batch_size, total_rows)
         indices = shuffled(len(items), config.seed, start, end - start)
-        batch = [items[index] for index in indices]
+        batch: list[Any] = [items[index] for index in indices]
         lengths, normaliser = list(map(tokens_in, batch)), objective.normaliser(batch)
         local = dist.balanced_indices(lengths)
         mine, indices = [batch[i] for i in local], [indices[i] for i in local]
@@ -57,7 +66,21 @@ def fit[Item: HasSequences](
         metrics, state["rows"] = dict(zip(objective.names, dist.all_reduce(means).tolist(), strict=True)), end
         return {"tokens": sum(lengths), **metrics, **optimizer.step()}
 
-    TrainingLoop(stage, optimizer, steps, state, objective.cache).run(take_step, shown=objective.names)
+    TrainingLoop(stage, optimizer, steps, state, objective.cache, selector).run(take_step, shown=objective.names)
+    return selector.finish() if selector else None
+
+
+def lowest_loss(
+    network: Network, splits: Splits, config: SupervisedConfig, stage: StageWriter, validate: Callable[[Any], dict]
+) -> CheckpointSelector | None:
+    """A selector by `validate(rows)["loss"]`, unless there would be only one checkpoint to choose from."""
+    steps, rows = config.steps_for(len(splits.train)), splits.validation[:VALIDATION_ROWS]
+    if not rows or (every := config.steps_between_validations(steps)) >= steps:
+        return None
+    weights = network.named_parameters
+    return LowestValidationLoss(
+        stage=stage, parameters=weights, steps=steps, every=every, validate=lambda: validate(rows)
+    )
 
 
 def sequences_of(items: Sequence[HasSequences]) -> list[TokenSequence]:

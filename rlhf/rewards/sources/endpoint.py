@@ -48,6 +48,8 @@ def parse_answer(text: str) -> Answer:
 
 
 class EndpointJudge(PairwiseScorer):
+    kind = "language model"
+
     def __init__(self, config: Reward) -> None:
         try:
             parts = urlsplit(str(config.endpoint))

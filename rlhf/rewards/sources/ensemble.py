@@ -15,6 +15,8 @@ from rlhf.rewards.sources import model
 
 
 class Ensemble(Scorer):
+    kind = "ensemble of reward models"
+
     def __init__(self, members: list[model.ModelScorer], combine: str) -> None:
         self.name, self.members, self.combine = "ensemble", members, combine
         self.models = [member.model for member in members]

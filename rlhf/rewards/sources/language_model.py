@@ -24,6 +24,8 @@ MAX_LENGTH, BATCH_SIZE = 16384, 32
 
 
 class LanguageModelJudge(PairwiseScorer):
+    kind = "language model"
+
     def __init__(self, model: str, rubric: str, config: SharedConfig) -> None:
         self.model, self.config = model, SharedConfig(precision=config.precision)
         self.name, self.rubric = self.title, text_or_file(rubric, RUBRIC_KEY)

@@ -14,6 +14,8 @@ OPTIONS = ("label", "logit", "reply_only", "add_special_tokens")
 
 
 class ModelScorer(Scorer):
+    kind = "reward model"
+
     def __init__(self, model: RewardModel) -> None:
         self.name = model.label or ("model" if is_calibrated(model.metadata) else Path(model.name).name)
         self.model, self.models = model, [model]

@@ -16,6 +16,7 @@ class Result:
     model: Path
     seconds: float
     data: dict[str, Any]  # rows read, kept, dropped and shortened, and each split's size
+    checkpoint: dict[str, int] | None = None  # the step that was `kept`, of those `planned`, if validation chose it
 
     @classmethod
     def of(cls, stage: StageFolder) -> Self:
@@ -25,6 +26,15 @@ class Result:
     def findings(self) -> list[str]:
         """The metrics in sentences, the main one first. They quote none of the data."""
         raise NotImplementedError
+
+    def _early_checkpoint(self) -> list[str]:
+        if not self.checkpoint or self.checkpoint["kept"] == self.checkpoint["planned"]:
+            return []
+        return [
+            "The model is from step {kept} of {planned}, where the validation loss was lowest.".format(
+                **self.checkpoint
+            )
+        ]
 
     def examples_shown(self) -> list[str]:
         return []
@@ -47,7 +57,8 @@ class SFTResult(Result):
             return ["No row was held out, so there is no held-out loss. Add rows or set eval_data."]
         return [
             f"Held-out loss went from {self.loss_before:.2f} to {self.loss:.2f}, "
-            f"and perplexity from {self.perplexity_before:.1f} to {self.perplexity:.1f}, on {self.rows:,} rows."
+            f"and perplexity from {self.perplexity_before:.1f} to {self.perplexity:.1f}, on {self.rows:,} rows.",
+            *self._early_checkpoint(),
         ]
 
 
@@ -70,6 +81,8 @@ class RewardResult(Result):
     calibration_error: float | None = None
     calibration: list[dict[str, float]] = field(default_factory=list)
     length_bias: list[dict[str, float]] = field(default_factory=list)
+    explained_by_length: float | None = None  # the fraction of the variance in score differences
+    negatives: dict[str, dict[str, float]] = field(default_factory=dict)  # accuracy against each kind of spoiled reply
     temperature: float  # a score is (the head's output - offset) / temperature
     offset: float
     beats_chance: bool  # on validation and test pairs together
@@ -79,6 +92,12 @@ class RewardResult(Result):
         lines = ["No test pair has a winner, so there is no accuracy. Add comparisons or set eval_data."]
         if self.pairs:
             lines = accuracy_in_words(vars(self), "test pairs")
+        if self.negatives:
+            kinds = (f"{kind.replace('_', '-')} {each['accuracy']:.0%}" for kind, each in self.negatives.items())
+            lines.append(f"How often the preferred reply beats a spoiled one: {', '.join(kinds)}.")
+        if self.explained_by_length is not None:
+            lines.append(f"Length explains {self.explained_by_length:.0%} of the differences between its scores.")
+        lines += self._early_checkpoint()
         if not self.beats_chance:
             lines.append("This reward model cannot be told from chance.")
         elif not self.beats_length:
