@@ -20,7 +20,4 @@ ppo:
   prompts_per_iteration: 16
   samples_per_prompt: 4
   max_new_tokens: 256
-  learning_rate: 5e-5
-  critic_warmup: 10
-  kl: {coefficient: 0.05, target: 8}
   eval_size: 512

@@ -21,7 +21,4 @@ ppo:
   prompts_per_iteration: 16
   samples_per_prompt: 4
   max_new_tokens: 256
-  learning_rate: 3e-5
-  critic_warmup: 10
-  kl: {coefficient: 0.05, target: 8}
   eval_size: 512
