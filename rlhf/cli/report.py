@@ -13,7 +13,7 @@ def main(name: str, arguments: list[str]) -> None:
         nargs="+",
         default=[],
         metavar="FILE",
-        help="Add a leaderboard from each, such as `compare`'s output.",
+        help="Add a leaderboard from each. People's votes on this run's policy also decide the verdict.",
     )
     options = parser.parse_args(arguments)
 

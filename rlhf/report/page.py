@@ -1,122 +1,89 @@
-"""Gathering what a run's folder holds into the page."""
+"""Gathering what a run's folder holds, and writing the page."""
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
 from rlhf.atomic import process_tag, replacing
-from rlhf.data.splits import prefix_keys
+from rlhf.console import say
 from rlhf.errors import UserError
-from rlhf.evaluation.intervals import credit
-from rlhf.ratings.leaderboard import Leaderboard, rate
-from rlhf.ratings.read import read_votes
-from rlhf.ratings.votes import Vote
-from rlhf.report.charts import Chart, method_charts, stage_charts
-from rlhf.runs.folder import REPORT, LogRow, StageFolder, check_replaceable, stages_in, stored_methods
-from rlhf.runs.results import RESULTS, methods_in_words, title_of
-from rlhf.runs.results.base import Result
+from rlhf.report.answers import SHOWN, Answers
+from rlhf.report.boards import file_boards, own_boards
+from rlhf.report.methods import methods_view
+from rlhf.report.names import base_name
+from rlhf.report.stages import StageView
+from rlhf.report.verdict import Verdict
+from rlhf.report.votes import VotesFile
+from rlhf.report.words import counted, duration
+from rlhf.runs.folder import REPORT, check_replaceable, stages_in, stored_methods
 from rlhf.runs.results.policy import PolicyResult
 from rlhf.stages import POLICIES
 
-PAIRS_SHOWN = 4  # in each group
 RECENT_SHOWN = 6
-
-
-@dataclass(frozen=True)
-class StageView:
-    """A stage as the page shows it."""
-
-    title: str
-    settings: dict[str, Any]
-    data: dict[str, Any] | None
-    metrics: list[LogRow]
-    seconds: float
-    result: Result | None  # None while it is unfinished
-    charts: list[Chart]
+NO_POLICY = "No PPO or DPO stage has finished, so the votes in {} decide nothing yet."
 
 
 def write_report(
     run: str | os.PathLike, output: str | os.PathLike | None = None, votes: Sequence[str | os.PathLike] = ()
 ) -> Path:
-    """Write the page, by default in the run's folder. Each file of `votes` adds a leaderboard."""
+    """Write the page, by default in the run's folder.
+
+    Each file of `votes` adds a leaderboard, and people's votes on the run's policy decide the verdict.
+    """
     folder = Path(run).expanduser()
     path = Path(output).expanduser() if output else folder / REPORT
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{path}: a report's name must end in .html.")
     check_replaceable(path)
-    if not (stages := stages_in(folder)):
+    if not stages_in(folder):
         raise UserError(f"{folder} holds no run. Give the folder that has sft/, reward/, dpo/ or ppo/ in it.")
-    pages = Environment(loader=PackageLoader("rlhf.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    sections = {name: _section(name, stage) for name, stage in stages.items()}
-    policy = next((name for name in reversed(POLICIES) if name in stages), None)  # whose replies are shown
-    methods = stored_methods(folder)
-    shown = _about_policy(stages[policy], sections[policy]) if policy else {}
-    own = [] if methods else shown.get("boards", [])
-    shown["boards"] = own + [(f"From {Path(file).name}", rate(read_votes(file))) for file in votes]
-    if methods:
-        shown["methods"] = methods | {"findings": methods_in_words(methods), "charts": method_charts(methods["models"])}
-    page = pages.get_template("page.html").render(
-        name=folder.resolve().name, sections=sections, policy=sections.get(policy or ""), exp=math.exp, **shown
-    )
+    distinct = {Path(file).expanduser().resolve(): file for file in votes}  # or its votes would count twice
+    contents = _contents(folder.resolve(), list(map(VotesFile.read, distinct.values())))
+    page = _templates().get_template("page.html").render(contents)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path, process_tag(path)) as draft:
             draft.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. Choose another place with --output.") from error
+    for remark in contents["remarks"]:
+        say(remark, "yellow")
     return path
 
 
-def _section(name: str, stage: StageFolder) -> StageView:
-    settings, metrics = stage.settings(), stage.rows("metrics")
-    result, member = RESULTS[settings["stage"]].of(stage) if stage.finished else None, name.partition("-")[2]
-    charts = stage_charts(settings["stage"], metrics, stage.rows("checks"), vars(result) if result else {})
-    data = result.data if result else settings.get("data")
-    return StageView(
-        f"{title_of(stage)} {member}".strip(), settings["config"], data, metrics, stage.seconds, result, charts
-    )
+def _templates() -> Environment:
+    templates = Environment(loader=PackageLoader("rlhf.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    templates.filters |= {"counted": counted, "duration": duration, "exp": math.exp}
+    templates.filters |= {"percent": "{:.0%}".format, "number": "{:,}".format}
+    return templates
 
 
-def _about_policy(stage: StageFolder, section: StageView) -> dict[str, Any]:
-    if not isinstance(section.result, PolicyResult):
-        checks, recent = stage.rows("checks"), stage.rows("samples")[-RECENT_SHOWN:]
-        return {"last_check": checks[-1] if checks else None, "recent": recent}
-    if section.result.unchanged or not (rows := stage.rows("held_out")):
-        return {}
-    score = next((name for name in ("judge", "reward") if name in rows[0]["after"]), None)
-    rows = [row for row in rows if score is None or row["after"][score] is not None]  # those with a verdict
-    return {
-        "boards": list(_boards(rows, section.title)),
-        "score": score,
-        "pairs": _side_by_side(rows, score),
-        "departures": stage.rows("departures"),
+def _contents(run: Path, files: Sequence[VotesFile]) -> dict[str, Any]:
+    stages = {name: StageView.of(name, folder) for name, folder in stages_in(run).items()}
+    policy = next((stages[name] for name in reversed(POLICIES) if name in stages), None)  # whose replies are shown
+    methods = stored_methods(run)
+    contents: dict[str, Any] = {
+        "name": run.name,
+        "base": base_name(next(iter(stages.values())).folder),
+        "now": datetime.now().astimezone(),
+        "stages": stages,
+        "policy": policy,
+        "methods": methods and methods_view(methods),
+        "boards": [board for file in files for board in file_boards(file)],
+        "shown": SHOWN,
     }
-
-
-def _gain(row: LogRow, score: str) -> float:
-    return row["after"][score] - row["before"][score]
-
-
-def _boards(rows: Sequence[LogRow], name: str) -> Iterator[tuple[str, Leaderboard]]:
-    for score, title in (("judge", "By the judge"), ("reward", "By the training reward")):
-        if score in rows[0]["after"]:
-            gains = ((_gain(row, score), prefix_keys(row["prompt"])) for row in rows)
-            yield title, rate(Vote(name, "Reference", float(credit(g)), key) for g, key in gains)
-
-
-def _side_by_side(rows: Sequence[LogRow], score: str | None) -> dict[str, list[LogRow]]:
-    """The first rows are a fair sample, since held-out prompts are in order of their hash."""
-    if score is None:
-        return {"A random sample": list(rows[: 2 * PAIRS_SHOWN])}
-    by_gain = sorted(rows, key=lambda row: _gain(row, score))
-    losses, gains = ([row for row in by_gain if sign * _gain(row, score) > 0] for sign in (-1, 1))
-    return {
-        "A random sample": list(rows[:PAIRS_SHOWN]),
-        f"Regressions: the worst of the {len(losses):,} in {len(rows):,} that lost": losses[:PAIRS_SHOWN],
-        f"Gains: the best of the {len(gains):,} that won": gains[::-1][:PAIRS_SHOWN],
-    }
+    if not (policy and isinstance(result := policy.result, PolicyResult)):
+        recent = policy.folder.rows("samples")[-RECENT_SHOWN:] if policy else []
+        return contents | {"recent": recent, "remarks": [NO_POLICY.format(file.name) for file in files]}
+    verdict = Verdict.of(policy, result, files)
+    contents |= {"verdict": verdict, "remarks": verdict.remarks}
+    if not result.unchanged and (rows := policy.folder.rows("held_out")):
+        answers = Answers.of(result, rows)
+        contents["boards"] += [] if methods else own_boards(answers, verdict.models)
+        contents |= {"answers": answers, "token_views": policy.folder.rows("departures")}
+    return contents
