@@ -97,8 +97,8 @@ def test_every_count_is_there_and_says_what_it_counts(copy):
     data = edit_summary(copy / "reward")["data"] | {"test": 95, "eval_data": eval_data}
     edit_summary(copy / "reward", data=data, pairs=73)
     text = sections(copy)["data"]
-    assert "eval_data 120 votes read, 108 kept, 2 of them shortened. 12 dropped: no winner 5 have tools" in text
-    assert "All votes on the same replies make one comparison" in text
+    assert "eval_data 120 judgements read, 108 kept, 2 of them shortened. 12 dropped: no winner 5 have tools" in text
+    assert "All judgements of the same replies make one comparison" in text
     assert "73 pairs of replies with a winner, from the 95 test comparisons" in text
 
 
