@@ -15,11 +15,12 @@ sft:
 # 2. Train a Bradley-Terry reward model on comparisons.
 reward:
   data: ../data/helpdesk/comparisons.jsonl # or any file that `rlhf import` reads
-  batch_size: 4
+  batch_size: 8
 
 # 3. Train the SFT model with PPO against that reward model, on the earlier stages' prompts.
 ppo:
   eval_data: ../data/helpdesk/questions.jsonl # optional; by default a tenth of the prompts are held out
+  eval_size: 64
   iterations: 16 # kept low for speed; the default is 100
   max_new_tokens: 64
   guard: {replies: 32} # checks for reward hacking, and keeps the best healthy checkpoint

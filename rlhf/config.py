@@ -112,7 +112,7 @@ class SharedConfig(Validated):
 @dataclass(frozen=True, kw_only=True)
 class StageConfig(SharedConfig):
     learning_rate: float | None = bounded(None, ge=0)
-    """Peak learning rate of AdamW. Default: 3e-4 with LoRA and 1e-5 without."""
+    """Peak learning rate of AdamW. Default: min(1e-3, 0.6 / hidden size) with LoRA, and 1e-5 without."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate decays after the warm-up."""
     warmup: float = bounded(0.05, ge=0, le=1)
@@ -124,11 +124,15 @@ class StageConfig(SharedConfig):
     save_every: int = bounded(100, ge=1)
     """Steps between checkpoints."""
 
+    def with_defaults(self, hidden_size: int) -> Self:
+        """The learning rate falls with width, because an Adam step moves a wider layer's output further."""
+        rate = min(1e-3, 0.6 / hidden_size) if self.lora else 1e-5
+        return replace(self, learning_rate=rate if self.learning_rate is None else self.learning_rate)
+
     @property
     def peak_learning_rate(self) -> float:
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return 3e-4 if self.lora else 1e-5
+        assert self.learning_rate is not None, "with_defaults fills it in"
+        return self.learning_rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,7 +308,6 @@ class PPOConfig(StageConfig):
             raise UserError(f"minibatches must be at most the {replies} replies of a rollout, not {self.minibatches}.")
 
     def with_defaults(self, hidden_size: int) -> Self:
-        """The learning rate falls with width, because an Adam step moves a wider layer's output further."""
         automatic, rate = self.learning_rate is None, min(1e-3, 0.8 / hidden_size) if self.lora else 2e-5
         growth = 0.3 * automatic if self.kl_per_iteration is None else self.kl_per_iteration
         return replace(self, learning_rate=rate if automatic else self.learning_rate, kl_per_iteration=growth)

@@ -24,6 +24,8 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("format") in (2, 3) and (config := settings.get("config")):
         added = {"chat_template_kwargs": None, "template_date": None} | ADDED.get(str(settings.get("stage")), {})
         settings["config"] = added | config
+        if config.get("learning_rate", 0) is None:
+            settings["config"]["learning_rate"] = 3e-4 if config.get("lora") else 1e-5
         if config.get("lora"):
             config["lora"].setdefault("experts", False)
     return settings

@@ -24,7 +24,7 @@ from rlhf.engine.network import Network
 from rlhf.errors import UserError
 from rlhf.jsonvalues import digest
 from rlhf.models.classes import FORMAT_2_WEIGHTS
-from rlhf.models.folders import identity, pinned, split_revision
+from rlhf.models.folders import identity, pinned, read_config, split_revision
 from rlhf.models.lineage import save_seen, seen_by
 from rlhf.models.preflight import check_is_language_model, check_targets, check_weights
 from rlhf.models.quantized import library
@@ -97,6 +97,7 @@ class Trainer[C: StageConfig, R: Result](ABC):
             check_is_language_model(self.stand_in)
         day = self.config.template_date or self.dist.on_main_process(lambda: self.stage.template_date)
         self.config = replace(self.config, template_date=day or self.dist.on_main_process(date.today).isoformat())
+        self.config = self.config.with_defaults(read_config(self.stand_in).get_text_config().hidden_size)
         self.encoder = encoder_for(self.stand_in, self.config, tokenizer, generates=generates)
 
     def prepare(self, dataset: Dataset, data: Data, eval_data: Data | None) -> None:

@@ -30,7 +30,7 @@ from rlhf.runs.results.policy import DPOResult
 from rlhf.trainers.base import RunContext, Trainer
 from rlhf.trainers.datasets import Comparisons
 from rlhf.trainers.guard import DPOGuard, guard_prompts
-from rlhf.trainers.policy_setup import PolicySetup, with_defaults, with_max_new_tokens
+from rlhf.trainers.policy_setup import PolicySetup, with_max_new_tokens
 from rlhf.trainers.selection import VALIDATION_ROWS, CheckpointSelector
 from rlhf.trainers.supervised import Objective, fit, lowest_loss, sequences_of
 
@@ -65,7 +65,6 @@ class DPOTrainer(Trainer[DPOConfig, DPOResult]):
         self.ancestors.append(self.setup.reference)
         self.config = with_max_new_tokens(self)
         self.prepare(Comparisons(self.encoder, self.config), data, eval_data)
-        self.config = with_defaults(self)
 
     def run(self) -> dict[str, Any]:
         config, train = self.config, self.splits.train

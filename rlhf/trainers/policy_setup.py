@@ -13,7 +13,7 @@ from rlhf.errors import UserError
 from rlhf.evaluation.evaluator import Table
 from rlhf.evaluation.held_out import HeldOutEvaluation, verdict_metrics
 from rlhf.jsonvalues import digest
-from rlhf.models.folders import base_of, identity, read_config, read_metadata, split_revision
+from rlhf.models.folders import base_of, identity, read_metadata, split_revision
 from rlhf.models.names import short_names
 from rlhf.models.preflight import check_is_language_model, check_weights
 from rlhf.models.saving import Model, resolve_or_save
@@ -96,8 +96,3 @@ def with_max_new_tokens(trainer: Trainer) -> Any:
     by_data = max(min(limit, trainer.encoder.max_length * 3 // 4), MIN_NEW_TOKENS)
     stored = trainer.stored.get("config", {}).get("max_new_tokens")
     return replace(trainer.config, max_new_tokens=trainer.config.max_new_tokens or stored or by_data)
-
-
-def with_defaults(trainer: Trainer) -> Any:
-    """The config with the defaults that depend on the model's width filled in."""
-    return trainer.config.with_defaults(read_config(trainer.stand_in).get_text_config().hidden_size)

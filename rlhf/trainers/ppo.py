@@ -37,7 +37,7 @@ from rlhf.trainers.critic import CRITICS, reward_model_for_critic
 from rlhf.trainers.datasets import Prompts
 from rlhf.trainers.guard import RewardHackingGuard, guard_prompts
 from rlhf.trainers.loop import TrainingLoop, shuffled
-from rlhf.trainers.policy_setup import PolicySetup, with_defaults, with_max_new_tokens
+from rlhf.trainers.policy_setup import PolicySetup, with_max_new_tokens
 from rlhf.trainers.ppo_update import PPOModels, PPOUpdate
 from rlhf.trainers.pretraining import PretrainingMix
 
@@ -93,7 +93,6 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         columns = columns_for(s for s in (*self.given_rewards, self.setup.given_judge) if isinstance(s, Scorer))
         prompts = Prompts(self.encoder, self.config, columns, max_new_tokens=self.config.reply_limit)
         self.prepare(prompts, data, eval_data)
-        self.config = with_defaults(self)
         eval_keys = {*self.context.eval_keys, *self.data.eval_keys}
         self.mix = None
         if pretrain_data is not None:
