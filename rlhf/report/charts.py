@@ -131,11 +131,11 @@ def _points(rows: Sequence[LogRow], x: str, y: str) -> np.ndarray:
 
 
 def _draw_checks(axes: Axes, checks: Sequence[LogRow], x: str, y: str, *, labelled: bool = False) -> None:
-    if not (checks and y in checks[0]):
+    if not any(y in row for row in checks):
         return
     axes.plot(*_points(checks, x, y), "o-", color=ORANGE, markersize=3.5, linewidth=1.2, label="checks")
     marks: dict[str, Any] = {
-        "unhealthy": ([row for row in checks if row["symptoms"]], {"marker": "X", "color": RED, "markersize": 7}),
+        "unhealthy": ([row for row in checks if row.get("symptoms")], {"marker": "X", "color": RED, "markersize": 7}),
         "kept": (
             [row for row in checks if row["kept"]][-1:],
             {"marker": "o", "color": "k", "markersize": 9, "mfc": "none"},
