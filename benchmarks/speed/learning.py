@@ -20,6 +20,7 @@ from rlhf.rollout.sampler import SamplingParams, Stream, add_policy_log_probs, s
 from rlhf.rollout.samplers import best_sampler
 
 PEER_BATCH, PLANNED = 32, 3200  # episodes in an iteration, and over which the learning rate falls: as in our defaults
+TEMPERATURE = 1.0  # of both sides and of the evaluation, as trl_curves.jsonl was recorded
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Task:
 
 
 def _trainer(task, folder, **settings):
-    config = rlhf.PPOConfig(chat=task.chat, max_new_tokens=task.max_new_tokens, guard=None, **settings)
+    sampling = {"max_new_tokens": task.max_new_tokens, "temperature": TEMPERATURE}
+    config = rlhf.PPOConfig(chat=task.chat, guard=None, **sampling, **settings)
     return rlhf.PPOTrainer(task.model, task.prompts, config, rewards=[task.reward], output=folder)
 
 
@@ -130,7 +132,7 @@ def trl(task, folder: Path):
         total_episodes=PLANNED,
         gradient_accumulation_steps=PEER_BATCH // settings["per_device_train_batch_size"],
         response_length=task.max_new_tokens,
-        temperature=1.0,
+        temperature=TEMPERATURE,
         stop_token="eos",
         num_sample_generations=0,
         seed=task.seed,

@@ -19,6 +19,10 @@ def _shared(work):
     return {"lora": lora, "learning_rate": RATE, "precision": work.precision, "split": rlhf.Split(0, 0)}
 
 
+def _supervised(work):
+    return {"batch_size": work.batch, "eval_every": 0, **_shared(work)}  # the peer does not validate either
+
+
 def _rounds(work, folder):
     rows = StageFolder(folder / "run").rows("metrics")
     return [np.reshape([row[key] for row in rows], (-1, work.steps)).sum(1).tolist() for key in ("seconds", "tokens")]
@@ -31,6 +35,7 @@ def ppo(work, folder, critic="separate"):
         samples_per_prompt=work.samples,
         max_new_tokens=work.max_new_tokens,
         max_length=work.max_tokens + work.max_new_tokens,
+        temperature=1.0,  # the peer's, which decides how long the replies are
         epochs=work.epochs,
         critic=critic,
         guard=None,  # the peer makes no checks either
@@ -49,7 +54,7 @@ def rloo(work, folder):
 
 def dpo(work, folder):
     """Every round is a first epoch, on its own run, so that each pays for the reference."""
-    config, rounds = rlhf.DPOConfig(batch_size=work.batch, **_shared(work)), []
+    config, rounds = rlhf.DPOConfig(guard=None, **_supervised(work)), []
     for each in (folder / str(n) for n in range(work.rounds)):
         rlhf.DPOTrainer(work.model, work.data, config, output=each / "run").train()
         rounds.append(_rounds(work, each))
@@ -58,20 +63,20 @@ def dpo(work, folder):
 
 
 def reward(work, folder):
-    config = rlhf.RewardConfig(epochs=work.rounds, batch_size=work.batch, **_shared(work))
+    config = rlhf.RewardConfig(epochs=work.rounds, synthetic_negatives=0, **_supervised(work))
     rlhf.RewardTrainer(work.model, work.data, config, output=folder / "run").train()
     return _rounds(work, folder)
 
 
 def sft(work, folder):
-    config = rlhf.SFTConfig(epochs=work.rounds, batch_size=work.batch, **_shared(work))
+    config = rlhf.SFTConfig(epochs=work.rounds, **_supervised(work))
     rlhf.SFTTrainer(work.model, work.data, config, output=folder / "run").train()
     return _rounds(work, folder)
 
 
 def sample(work, folder):
     """What `rlhf sample` does once its model has loaded."""
-    policies = PolicySet([work.model], ReplyConfig(max_new_tokens=work.max_new_tokens))
+    policies = PolicySet([work.model], ReplyConfig(max_new_tokens=work.max_new_tokens, temperature=1.0))
     sampler, seconds, tokens = policies.load(0, chat=True), [], []
     for stream in range(work.rounds):
         start = time.perf_counter()
