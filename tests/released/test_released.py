@@ -23,6 +23,12 @@ from tests import tiny
 from tests.trainers.test_runs import assert_same_updates, metrics
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/recipe.yaml"))]
+AS_RELEASED = {
+    "sft": {"eval_every": 0},
+    "reward": {"eval_every": 0, "synthetic_negatives": 0},
+    "dpo": {"eval_every": 0, "guard": None, "temperature": 1, "beta": 0.1},
+    "ppo": {"normalize_rewards": False, "kl_per_iteration": 0, "temperature": 1, "gae_lambda": 0.95},
+}
 
 
 @pytest.fixture(autouse=True, params=RELEASES, ids=lambda path: path.name)
@@ -58,6 +64,8 @@ def test_every_setting_has_the_value_that_the_release_ran_with():
     for stage, kind in CONFIGS.items():
         stored, now = StageFolder(Path("finished", stage)).settings()["config"], asdict(kind())
         assert stored.keys() == now.keys()
+        if stage == "dpo":
+            assert stored.pop("guard") is None and now.pop("guard")  # the release had none
         assert all(stored[key].keys() == value.keys() for key, value in now.items() if isinstance(value, dict))
 
 
@@ -86,20 +94,34 @@ def test_an_interrupted_ppo_ends_as_the_releases_unbroken_one(capsys, monkeypatc
     monkeypatch.setitem(ESTIMATORS, "gae", advantages_as_released)
     run("ppo recipe.yaml --output interrupted")
     assert "resuming from step 2" in capsys.readouterr().err
-    resumed = [
-        {k: v for k, v in row.items() if k != "shortened"}
-        for row in tiny.rows_of(Path("interrupted/ppo/metrics.jsonl"))
-    ]
+    resumed = tiny.rows_of(Path("interrupted/ppo/metrics.jsonl"))
+    for row in resumed[2:]:  # the metrics that the release did not log
+        assert [row.pop(name) for name in ("shortened", "reward_scale", "unfinished_penalty")] == [0, 1, 1]
     tiny.write_rows(Path("interrupted/ppo/metrics.jsonl"), resumed)
     assert_same_updates(Path("interrupted/ppo"), Path("finished/ppo"))
 
 
-@pytest.mark.parametrize(("stage", "longer"), [("sft", "epochs 5"), ("dpo", "epochs 2"), ("ppo", "iterations 5")])
-def test_a_finished_stage_can_be_extended(stage, longer):
+@pytest.mark.parametrize(
+    ("stage", "longer"), [("sft", "epochs 5"), ("reward", "epochs 5"), ("dpo", "epochs 2"), ("ppo", "iterations 5")]
+)
+def test_a_finished_stage_can_be_extended(stage, longer, stored, capsys):
     before = metrics(Path("finished", stage))
     run(f"{stage} recipe.yaml --output finished --extend {stage} --{stage}.{longer}")
     after = metrics(Path("finished", stage))
     assert after[: len(before)] == before and len(after) > len(before)
+    then, now = (StageFolder(at / "finished" / stage).settings()["config"] for at in (stored, Path()))
+    assert [key for key in now if now[key] != then[key] and key != "template_date"] == longer.split()[:1]
+    assert now.items() >= AS_RELEASED[stage].items()
+    assert stage != "ppo" or (after[-1]["reward_scale"], after[-1]["unfinished_penalty"]) == (1, 1)
+    capsys.readouterr()
+    run(f"{stage} recipe.yaml --output finished --{stage}.{longer}")
+    assert f"{stage}: already finished" in capsys.readouterr().err
+
+
+def test_a_stage_that_is_redone_takes_todays_defaults():
+    run("ppo recipe.yaml --output finished --from ppo --ppo.iterations 1")
+    config = StageFolder(Path("finished/ppo")).settings()["config"]
+    assert (config["temperature"], config["normalize_rewards"], config["unfinished_penalty"]) == (0.7, True, None)
 
 
 @pytest.mark.parametrize("change", ["--lora.experts true", "--chat_template_kwargs {role:x}"])
