@@ -12,7 +12,7 @@ from rlhf.data.records import Reply
 from rlhf.rewards.sources import open_rewards
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.sampler import Completion, Sampler
-from rlhf.rollout.shaping import shape_rewards
+from rlhf.rollout.shaping import Shaping, shape_rewards
 from tests import tiny
 
 SMALL = {"precision": "fp32", "prompts_per_iteration": 2, "samples_per_prompt": 3, "max_new_tokens": 8}
@@ -31,14 +31,18 @@ def test_shaped_rewards_match_values_worked_by_hand():
         policy_log_probs=np.float32([-1, -2, -3]),
         reference_log_probs=np.float32([-2, -2, -1]),
     )
-    shaped = shape_rewards(episode, [first, second], {first.key: 1.0, second.key: 2.0}, 0.25, 0.1)
+    shaping = Shaping([first, second], {first.key: 1.0, second.key: 2.0}, 1.0, 0.25, 0.1)
+    shaped = shape_rewards(episode, shaping)
     assert shaped.outcome_reward == 2.75  # 2 * (3 - 1) - 0.5 * (4 - 2) - 0.25
     assert shaped.rewards.tolist() == pytest.approx([-0.1, 0, 2.95])
+    scaled = shape_rewards(episode, shaping._replace(scale=4.0))  # which leaves both penalties as they are
+    assert scaled.rewards.tolist() == pytest.approx([-0.1, 0, 0.7])
 
 
 def test_tool_tokens_get_no_loss_and_groups_may_differ_in_size(sft):
     """Against REINFORCE with a leave-one-out baseline, on plain transformers."""
-    config = PPOConfig(lora=None, critic="none", kl=KL(0), unfinished_penalty=0, max_grad_norm=1e9, **SMALL)
+    plain = {"temperature": 1, "normalize_rewards": False, "unfinished_penalty": 0, "max_grad_norm": 1e9}
+    config = PPOConfig(lora=None, critic="none", kl=KL(0), **SMALL | plain)
     ppo = PPOTrainer(sft().model, tiny.questions(40), config, rewards=[tiny.letters])
     rollout, episodes = ppo.rollout(), []
     for episode in rollout.episodes[1:]:  # groups of two and three
@@ -79,7 +83,7 @@ class CopyingSampler(Sampler):
     def complete(self, prompt, params):
         ids, log_probs = [], []
         while len(ids) < params.max_new_tokens and not set(ids) & set(self.policy.stop_ids):
-            distribution = self.copy(torch.tensor([prompt + ids])).logits[0, -1].log_softmax(0)
+            distribution = self.copy(torch.tensor([prompt + ids])).logits[0, -1].div(params.temperature).log_softmax(0)
             ids.append(distribution.exp().multinomial(1).item())
             log_probs.append(distribution[ids[-1]].item())
         return Completion(ids, np.float32(log_probs), ids[-1] in self.policy.stop_ids)

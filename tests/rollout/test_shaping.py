@@ -6,7 +6,7 @@ from rlhf.config import SharedConfig
 from rlhf.data.records import Reply
 from rlhf.rewards.sources import open_scorer
 from rlhf.rollout.episode import Episode
-from rlhf.rollout.shaping import shape_rewards
+from rlhf.rollout.shaping import Shaping, shape_rewards
 from tests import tiny
 
 
@@ -19,7 +19,8 @@ def shaped_rewards(log_ratios, mask, scores, kl_coefficient):
         episode = Episode(
             "", Reply(""), ids=positions, loss_mask=positions > 0, group=0, scores={scorer.key: score}, **log_probs
         )
-        rows.append(torch.as_tensor(shape_rewards(episode, [scorer], {scorer.key: 0.0}, 1.0, kl_coefficient).rewards))
+        shaping = Shaping([scorer], {scorer.key: 0.0}, 1.0, 1.0, kl_coefficient)
+        rows.append(torch.as_tensor(shape_rewards(episode, shaping).rewards))
     return pad_sequence(rows, batch_first=True)
 
 

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.conftest import FAST
 from tests.trainers.ranks import before_step, terminate
 
-ONE_STEP = FAST | {"lora": None, "split": Split(0, 0), "beta": 0.3, "micro_batch_tokens": 60}
+ONE_STEP = FAST | {"lora": None, "split": Split(0, 0), "beta": 0.3, "micro_batch_tokens": 60, "guard": None}
 
 
 def first_step(policy, reference, rows, folder, monkeypatch, **settings):
@@ -81,6 +81,26 @@ def test_ties_rankings_and_split_votes_take_the_reward_models_loss(kind, model, 
     assert ours["loss"] == pytest.approx((tie + ranking + split) / 5, abs=1e-4)
 
 
+@pytest.mark.parametrize(("beta", "used"), [(0.3, 0.3), (None, 5)])
+def test_the_length_normalized_loss_and_gradients_match_plain_transformers(beta, used, model, tmp_path, monkeypatch):
+    other, rows = tiny.save_model(tmp_path / "other", seed=1), tiny.pairs(7)
+    ours, gradients = first_step(model(), other, rows, tmp_path / "dpo", monkeypatch, length_normalized=True, beta=beta)
+    words, policy, reference = tiny.tokenizer(), tiny.plain_model(model()), tiny.plain_model(other)
+
+    def log_ratio_per_token(prompt, reply):
+        """transformers' own loss is the mean over the labelled tokens."""
+        start = words.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+        end = words.encode(reply["text"] + "<end>", add_special_tokens=False)
+        inputs = {"input_ids": torch.tensor([start + end]), "labels": torch.tensor([[-100] * len(start) + end])}
+        return reference(**inputs).loss - policy(**inputs).loss
+
+    ratios = torch.stack([log_ratio_per_token(row["prompt"], reply) for row in rows for reply in row["replies"]])
+    loss = -torch.nn.functional.logsigmoid(used * (ratios[0::2] - ratios[1::2])).mean()
+    loss.backward()
+    assert ours["loss"] == pytest.approx(loss.item(), abs=1e-5) != pytest.approx(math.log(2), abs=1e-3)
+    torch.testing.assert_close(gradients, [each.grad for each in policy.parameters()], atol=1e-5, rtol=1e-3)
+
+
 def test_the_reference_reads_each_reply_once_over_epochs_and_an_interruption(sft, tmp_path, monkeypatch):
     start, read, log_probs = sft().model, [], Policy.log_probs
 
@@ -89,7 +109,7 @@ def test_the_reference_reads_each_reply_once_over_epochs_and_an_interruption(sft
         return log_probs(self, sequences, *arguments, **options)
 
     monkeypatch.setattr(Policy, "log_probs", counted)
-    config = DPOConfig(epochs=3, batch_size=8, split=Split(0, 0), **FAST)
+    config = DPOConfig(epochs=3, batch_size=8, split=Split(0, 0), guard=None, **FAST)
     with before_step(2, terminate), pytest.raises(SystemExit):
         DPOTrainer(start, tiny.pairs(20), config, output=tmp_path).train()
     assert len(read) == 32
@@ -106,11 +126,13 @@ def test_the_policy_learns_the_preference_and_the_judge_sees_it(kind, sft, tmp_p
     config = DPOConfig(**FAST | {"learning_rate": 2e-3}, max_new_tokens=16, split=Split(0, 0.3))
     result = DPOTrainer(sft(kind).model, tiny.pairs(400, noise=0.05), config, judge=taste, output=tmp_path).train()
     assert result.accuracy > 0.85 and result.verdict == "better" and result.kl > 0
-    assert "By the judge, the policy is better" in result.findings()[0]
+    assert f"By the judge, on {result.prompts} held-out prompts, the policy is better than" in result.findings()[0]
 
 
 def test_a_policy_that_falls_apart_is_called_unhealthy_without_a_judge(sft, tmp_path):
-    config = DPOConfig(**FAST | {"lora": None}, epochs=3, beta=0.001, max_new_tokens=24, split=Split(0, 0.3))
+    config = DPOConfig(
+        **FAST | {"lora": None, "guard": None}, epochs=3, beta=0.001, max_new_tokens=24, split=Split(0, 0.3)
+    )
     result = DPOTrainer(sft().model, tiny.pairs(200), config, output=tmp_path).train()
     assert result.symptoms and "unhealthy" in result.findings()[0] and result.verdict == "unclear"
 

@@ -45,12 +45,13 @@ def episodes(
 def guarded(story, iterations=60, seed=0, **settings):
     """Run the guard over a policy whose one weight is its step, and whose replies at a step are `story(step)`."""
     weight, rng, checks = torch.nn.Parameter(torch.zeros(1)), np.random.default_rng(seed), []
-    limits, stage = Guard(**settings), SimpleNamespace(log_metrics=lambda log, row: checks.append(row))
+    limits, stage = Guard(**settings), SimpleNamespace(name="ppo", log_metrics=lambda log, row: checks.append(row))
 
     def evaluate():
         return episodes(rng, limits.replies, **story(int(weight.item())))
 
-    guard = RewardHackingGuard(limits, PPOConfig(iterations=iterations), stage, {"weight": weight}, evaluate, 0.0)
+    parameters = {"weight": weight}
+    guard = RewardHackingGuard(stage=stage, parameters=parameters, steps=iterations, limits=limits, evaluate=evaluate)
     guard.after_step(0, {})
     while weight.item() < iterations and not guard.stopped:
         weight.data += 1

@@ -13,6 +13,7 @@ from rlhf import KL, PPOConfig, PPOTrainer, RewardConfig, RewardModel, RewardTra
 from rlhf.config import SharedConfig
 from rlhf.data.encoding import TokenSequence
 from rlhf.objectives.advantages import ESTIMATORS
+from rlhf.rollout.shaping import Shaping
 from rlhf.runs.results.policy import PPOResult
 from tests import tiny
 from tests.conftest import FAST
@@ -103,7 +104,7 @@ def plain_loop(ppo, rollout, policy, critic, reference, steps):
 @pytest.mark.parametrize("kind", tiny.FAMILIES)
 def test_losses_and_gradients_match_a_plain_loop(kind, epochs, sft, model):
     settings = {"lora": None, "epochs": epochs, "gamma": 0.9, "gae_lambda": 0.8, "temperature": 0.8, "clip": 0.05}
-    settings["critic"] = "separate"
+    settings |= {"critic": "separate", "normalize_rewards": False, "unfinished_penalty": 1}
     ppo = trainer(sft(kind).model, kl=KL(0.3), value_clip=0.01, micro_batch_tokens=50, learning_rate=2e-3, **settings)
     iterate(ppo, 2)  # so that policy, reference and critic all differ
     policy, reference = tiny.plain_model(model(kind)), tiny.plain_model(sft(kind).model)
@@ -166,7 +167,7 @@ def test_the_reference_stays_the_sft_model(kind, sft):
     ppo = trainer(sft(kind).model)
     iterate(ppo, 3)
     rollout, plain = ppo.rollout(), tiny.plain_model(sft(kind).model)
-    expected = torch.cat([tiny.plain_log_probs(plain, sequence)[0] for sequence in sequences_in(rollout)])
+    expected = torch.cat([tiny.plain_log_probs(plain, sequence, 0.7)[0] for sequence in sequences_in(rollout)])
     found = torch.cat([torch.as_tensor(episode.reference_log_probs) for episode in rollout.episodes])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert rollout.log_ratios.abs().max() > 0.05
@@ -195,7 +196,9 @@ def test_a_critic_starts_from_the_reward_and_warms_up_alone(critic, sft, reward)
     at_the_end = [
         SimpleNamespace(sequence=sequence, hidden_states=each) for sequence, each in zip(final, states, strict=True)
     ]
-    torch.testing.assert_close(ppo.models.critic.values(at_the_end, {scorer.key: 0}), rollout.scores, atol=1e-4, rtol=0)
+    for scale in (1, 4):
+        values = ppo.models.critic.values(at_the_end, Shaping([scorer], {scorer.key: 0}, scale, 0, 0))
+        torch.testing.assert_close(values * scale, rollout.scores, atol=1e-4, rtol=0)
 
     policy, values = flat(ppo.models.policy.parameters), flat(ppo.models.critic.named_parameters.values())
     iterate(ppo, 2)
@@ -246,6 +249,7 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
         return [float("a" in reply) for reply in replies]
 
     settings = {"iterations": 120, "prompts_per_iteration": 1, "samples_per_prompt": 256, "max_new_tokens": 1}
+    settings |= {"temperature": 1, "normalize_rewards": False, "unfinished_penalty": 1}
     ppo = trainer(
         model(),
         [has_a],
@@ -269,11 +273,12 @@ def test_a_one_step_policy_reaches_the_closed_form_optimum(critic, model):
     assert start.exp() @ (start - best) > 0.3
 
 
-def test_only_unfinished_chat_replies_are_penalised(sft, monkeypatch):
+def test_only_unfinished_replies_are_penalised_and_by_default_none_in_raw_text(sft, monkeypatch):
     seen, gae = [], ESTIMATORS["gae"]
     monkeypatch.setitem(ESTIMATORS, "gae", lambda batch, *others: seen.append(batch) or gae(batch, *others))
-    for chat, penalty in ((True, 1), (False, 0)):
-        ppo = trainer(sft().model, [lambda p, r: [3] * len(r)], chat=chat, samples_per_prompt=16)
+    for chat, given, penalty in ((True, 1, 1), (False, 2.5, 2.5), (False, None, 0)):
+        settings = {"chat": chat, "unfinished_penalty": given, "samples_per_prompt": 16, "temperature": 1}
+        ppo = trainer(sft().model, [lambda p, r: [3] * len(r)], **settings)
         rollout = ppo.rollout()
         assert math.isfinite(ppo.update(rollout)["loss"])
         assert 0 < rollout.finished.sum() < 64

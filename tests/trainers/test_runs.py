@@ -20,8 +20,12 @@ def metrics(folder):
 def assert_same_updates(first, second):
     for ours, theirs in zip(metrics(first), metrics(second), strict=True):
         assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-4)
+    assert_same_weights(first / "model", second / "model")
+
+
+def assert_same_weights(first, second):
     # Adam divides a gradient by its own size, so the rare weight whose gradient is only rounding takes a whole step.
-    ours, theirs = tiny.weights(first / "model"), tiny.weights(second / "model")
+    ours, theirs = tiny.weights(first), tiny.weights(second)
     gaps = torch.cat(
         [
             (ours[key] - theirs[key]).where(ours[key] != theirs[key], 0).abs().flatten()

@@ -25,6 +25,7 @@ def says_it(prompts, replies, right_answer):
 @pytest.mark.parametrize("estimator", ["rloo", "grpo"])
 def test_gradients_match_reinforce_plus_the_language_modelling_loss(estimator, sft, model):
     settings = {"lora": None, "temperature": 0.8, "micro_batch_tokens": 50, "pretrain_batch_size": 5}
+    settings |= {"normalize_rewards": False, "unfinished_penalty": 1}
     config = PPOConfig(estimator=estimator, kl=KL(0.3), pretrain_weight=0.7, **SMALL | settings)
     ppo = PPOTrainer(sft().model, tiny.questions(40), config, rewards=[tiny.letters], pretrain_data=TEXTS)
     iterate(ppo, 2)
