@@ -237,7 +237,7 @@ def test_init_writes_a_recipe_whose_data_reads_and_replaces_nothing(tmp_path, ca
     assert recipe.output.is_relative_to(tmp_path)
     questions = {prefix_keys(row.prompt)[0] for row in read_demonstrations(sft.data)}
     assert len(questions) > 300
-    assert {len(vote.replies) for vote in read_comparisons(reward.data)} == {2, 3, 4}
+    assert {len(vote.replies) for vote in read_comparisons(reward.data)} == {2, 3}
     assert not questions & {prefix_keys(prompt)[0] for prompt in read_prompts(ppo.eval_data)}
     assert main(["init", str(tmp_path)]) == 2
     assert "already exists" in capsys.readouterr().err

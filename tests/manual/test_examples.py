@@ -130,6 +130,8 @@ def run_commands(text, home):
             ):  # the sample data is English, which a tiny model cannot learn
                 words += ["--model", LANGUAGE_MODELS[0], "--sft.epochs", "0.05", "--reward.epochs", "0.05"]
                 words += ["--ppo.require_useful_reward", "false"]
+            if words[0] == "run" and Path.cwd().name == "shop":  # to learn its voter's rule from so few votes
+                words += ["--reward.epochs", "4"]
             if words[0] in ("import", "label", "score") and "--output" in words:  # alternatives that share a name
                 Path(words[words.index("--output") + 1]).unlink(missing_ok=True)
             assert main(words) == 0, line

@@ -120,7 +120,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, sft, tmp_path,
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_running_out_of_memory_shrinks_the_pass_and_changes_no_update(stage, sft, tmp_path, monkeypatch, capsys):
-    trainer(stage, sft().model, tmp_path / "roomy").train()
+    settings = {"synthetic_negatives": 0} if stage == "reward" else {}  # a row is never split, and must fit 64 tokens
+    trainer(stage, sft().model, tmp_path / "roomy", **settings).train()
     hidden, decode, passes = Network.hidden, PackedSampler.decode, []
 
     def small(self, sequences):
@@ -138,7 +139,7 @@ def test_running_out_of_memory_shrinks_the_pass_and_changes_no_update(stage, sft
 
     monkeypatch.setattr(Network, "hidden", small)
     monkeypatch.setattr(PackedSampler, "decode", few)
-    trainer(stage, sft().model, tmp_path / "tight").train()
+    trainer(stage, sft().model, tmp_path / "tight", **settings).train()
     said = capsys.readouterr().err
     assert "Out of memory; trying again" in said
     if stage == "ppo":
