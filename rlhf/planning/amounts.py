@@ -10,6 +10,7 @@ from rlhf.data.read import Data, read_comparisons, read_demonstrations, read_pro
 from rlhf.data.records import Prompt
 
 BYTES_PER_TOKEN, TOKENS_PER_TURN = 4, 6
+CHAT_NEGATIVES, TEXT_NEGATIVES = (3, 1.7), (1.25, 0.4)  # per row: their number, and their length in real replies
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class TokenCounts:
 
 
 def count_tokens(stage: str, data: Data, config: StageConfig) -> TokenCounts:
-    rows: list[tuple[float, float, int]]
+    rows: list[tuple[float, float, float]]
     if stage == "sft":
         rows = []
         for row in read_demonstrations(data, chat=config.chat):
@@ -35,6 +36,9 @@ def count_tokens(stage: str, data: Data, config: StageConfig) -> TokenCounts:
     elif stage in ("reward", "dpo"):
         votes = read_comparisons(data, chat=config.chat)
         rows = [(_tokens(v.prompt), sum(_tokens(r.text) for r in v.replies), len(v.replies)) for v in votes]
+        if getattr(config, "synthetic_negatives", 0):
+            more, size = CHAT_NEGATIVES if config.chat else TEXT_NEGATIVES
+            rows = [(prompt, replies * (1 + size / count), count + more) for prompt, replies, count in rows]
     else:
         rows = [(_tokens(prompt), 0, 0) for prompt in read_prompts(data, chat=config.chat)]
     prompts, replies, counts = np.array(rows, dtype=float).reshape(-1, 3).T

@@ -31,25 +31,24 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def with_stored_defaults[C](config: C, stored: Mapping[str, Any]) -> C:
-    """Where `config` leaves a setting at today's default, a stage from before format 4 keeps the one that it had."""
-    if stored.get("format") not in (2, 3):
-        return config
-    old = (
-        ADDED[stored["stage"]] | CHANGED.get(stored["stage"], {}) | {"learning_rate": stored["config"]["learning_rate"]}
-    )
-    return _with_defaults(config, type(config)(), stored["config"], old)
+def stored_defaults(config: Any, stored: Mapping[str, Any], stage: str) -> dict[str, Any]:
+    """The settings that `config` leaves at today's default, and in which a stage from before format 4 keeps its own."""
+    if stored.get("format") not in (2, 3) or stored["stage"] != stage:
+        return {}
+    old = ADDED[stage] | CHANGED.get(stage, {}) | {"learning_rate": stored["config"]["learning_rate"]}
+    return _still_default(config, type(config)(), stored["config"], old)
 
 
-def _with_defaults(config: Any, defaults: Any, stored: Mapping[str, Any], old: Mapping[str, Any]) -> Any:
+def _still_default(config: Any, defaults: Any, stored: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {}
     for key, value in old.items():
         name, _, inner = key.partition(".")
         given, default = getattr(config, name), getattr(defaults, name)
         if inner and given and stored[name]:
-            config = replace(config, **{name: _with_defaults(given, default, stored[name], {inner: value})})
+            kept[name] = replace(given, **_still_default(given, default, stored[name], {inner: value}))
         elif not inner and given == default and stored[name] == value:
-            config = replace(config, **{name: value})
-    return config
+            kept[name] = value
+    return kept
 
 
 def name_tensors[T](tensors: dict[str, T], parameter_names: list[str], guard_prefix: str) -> dict[str, T]:

@@ -33,7 +33,7 @@ from rlhf.models.tokenizers import encoder_for
 from rlhf.rewards.sources import ScorerLike, model_names, open_judge, open_scorer
 from rlhf.runs.fingerprint import why_not_extended
 from rlhf.runs.folder import StageFolder
-from rlhf.runs.migrations import with_stored_defaults
+from rlhf.runs.migrations import stored_defaults
 from rlhf.runs.results import RESULTS
 from rlhf.runs.results.base import Result
 from rlhf.runs.writer import StageWriter
@@ -82,8 +82,10 @@ class Trainer[C: StageConfig, R: Result](ABC):
         self.dist, self.context = DistributedContext(self.config.precision), context or RunContext()
         self.stage = StageWriter(self.name, Path(output or f"runs/{self.name}").expanduser(), self.dist.on_main_process)
         self.stored = self.context.stored or self.dist.on_main_process(self.stage.settings_if_begun)
-        if self.stored.get("stage") == self.name:
-            self.config = with_stored_defaults(self.config, self.stored)
+        self.given_config, self.config = (
+            self.config,
+            replace(self.config, **stored_defaults(self.config, self.stored, self.name)),
+        )
         self.commits: dict[str, str] = {}
         self.model = self.pin(resolve_or_save(model, tokenizer, self.stage.inputs))
         self.stand_in = self.pin(self.context.pending.get(self.model, self.model))  # of the same shape and tokenizer
@@ -122,6 +124,8 @@ class Trainer[C: StageConfig, R: Result](ABC):
         if source:
             if source.folder.resolve() == self.stage.folder.resolve():
                 raise UserError(f"an extension leaves {source.folder} as it is, so give it another output.")
+            self.stored = source.settings_if_begun()
+            self.config = replace(self.config, **stored_defaults(self.given_config, self.stored, self.name))
             self.check_extends(source)
         with self.dist.exit_on_local_error(), self.stage.claimed(self.fingerprint()):
             if source:

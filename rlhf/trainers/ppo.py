@@ -118,7 +118,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         if rollout.iteration != state["iteration"]:
             raise UserError("this rollout is from an earlier policy; call rollout() again after each update().")
         metrics = rollout.metrics() | {"kl_coefficient": kl_coefficient}
-        shaping = shaping_for(rollout, metrics, state, config, self.chat)
+        shaping = shaping_for(rollout, metrics, state, replace(config, unfinished_penalty=self._penalty), self.chat)
         episodes = [shape_rewards(episode, shaping) for episode in rollout.episodes]
         metrics |= {"reward_scale": shaping.scale, "unfinished_penalty": shaping.unfinished_penalty}
 
@@ -172,7 +172,7 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
             evaluate=partial(evaluation.for_guard, guard_prompts(self.splits, limits)),
             kl_target=self.config.kl.target,
             idle_steps=self.config.critic_only_iterations,
-            unfinished_penalty=self.config.unfinished_penalty or 0.0,
+            unfinished_penalty=self._penalty or 0.0,
             penalty_in_deviations=self.config.normalize_rewards,
         )
 
@@ -210,6 +210,13 @@ class PPOTrainer(Trainer[PPOConfig, PPOResult]):
         # Checkpoints store each reward's mean in the first rollout as "centres".
         self.state: dict[str, Any] = {"iteration": 0, "kl_coefficient": self.config.kl.coefficient, "centres": {}}
         vars(self).pop("models", None)
+
+    @property
+    def _penalty(self) -> float | None:
+        """A stage from before format 4 stored null for what was then the default: 1 for chat, and else 0."""
+        if self.config.unfinished_penalty is None and self.stored.get("format") in (2, 3):
+            return float(self.chat)
+        return self.config.unfinished_penalty
 
     @cached_property
     def rewards(self) -> list[Scorer]:
